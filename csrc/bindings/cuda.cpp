@@ -1,0 +1,40 @@
+#include "bindings/casters.h"
+#include "cuda/api.h"
+
+namespace pano::cuda {
+
+inline void from_python(pybind11::handle source, Queue& queue) {
+  uintptr_t stream;
+  unpack(source, queue.device, stream);
+  queue.stream = reinterpret_cast<void*>(stream);
+}
+
+inline void from_python(pybind11::handle source, DeformTile& tile) {
+  View columns;
+  unpack(source, tile.geometry, tile.first_y, tile.first_x, tile.segment, tile.padded_segment,
+         tile.planar, tile.input, tile.offset, tile.mask, columns);
+  tile.columns = static_cast<float*>(columns.data);
+}
+
+inline void from_python(pybind11::handle source, DeformTileGradients& gradients) {
+  View input;
+  unpack(source, input, gradients.offset, gradients.mask, gradients.resample,
+         gradients.vector_atomics);
+  gradients.input = static_cast<float*>(input.data);
+}
+
+}  // namespace pano::cuda
+
+PANO_ARGUMENT(pano::cuda::Queue);
+PANO_ARGUMENT(pano::cuda::DeformTile);
+PANO_ARGUMENT(pano::cuda::DeformTileGradients);
+
+PYBIND11_MODULE(_cuda, module) {
+  module.attr("DEVICE_TYPE") = PANO_DEVICE_TYPE;
+  module.attr("ARCHITECTURES") = PANO_ARCHITECTURES;
+  module.def("probe", &pano::cuda::probe);
+  // A launch waits when the GPU's queue is full.
+  const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
+  module.def("deform_sample", &pano::cuda::deform_sample, unlocked);
+  module.def("deform_scatter", &pano::cuda::deform_scatter, unlocked);
+}

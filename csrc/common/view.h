@@ -1,0 +1,36 @@
+// How kernels see a tensor. Like all of common/, this is C++11 without system headers, so that the
+// oldest CUDA compilers take it.
+#pragma once
+
+#ifdef __CUDACC__
+#define PANO_INLINE __device__ __forceinline__
+#else
+#define PANO_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace pano {
+
+typedef long long Index;
+
+enum DType { kFloat32, kFloat16, kBFloat16 };
+
+struct Float16 {
+  unsigned short bits;
+};
+
+struct BFloat16 {
+  unsigned short bits;
+};
+
+// Up to four axes, with strides in elements. `data` is null for an absent tensor.
+struct View {
+  void* data;
+  DType dtype;
+  Index stride[4];
+
+  PANO_INLINE Index at(Index entry, Index channel, Index y, Index x) const {
+    return entry * stride[0] + channel * stride[1] + y * stride[2] + x * stride[3];
+  }
+};
+
+}  // namespace pano

@@ -1,0 +1,172 @@
+// Rows of the input in float32, laid out for sampling without a branch; or sums in that layout.
+//
+// A place is a pixel's number. The first places are zeros, where corners outside the picture read.
+// Pixels hold all padded segments, as in a channels-last map. Planar windows instead have a plane a
+// channel and a border column on each side (zero, or the first column again if the picture wraps),
+// so that a row's two corners always adjoin.
+#pragma once
+
+#include "cpu/deform_plan.h"
+
+namespace pano::cpu::PANO_ISA {
+
+class Window {
+ public:
+  static constexpr int kZeroPlaces = 2;
+
+  static Index row_bytes(const DeformPlan& plan) {
+    return sizeof(float) * pitch(plan) * plan.segments * plan.padded_segment;
+  }
+
+  Window(const DeformPlan& plan, Arena& arena, Index rows) : plan_(plan) {
+    const Index places = kZeroPlaces + rows * pitch(plan);
+    place_step = plan.planar ? 1 : plan.segments * plan.padded_segment;
+    segment_step_ = plan.planar ? spread_row(places) : plan.padded_segment;
+    data_ = arena.take(plan.planar ? segment_step_ * plan.segments : places * place_step);
+  }
+
+  // Sets what the window holds: the same rows of several batch entries.
+  void cover(const Round& round, int first_input_row, int input_rows) {
+    first_entry_ = round.first_entry;
+    entries_ = round.entries;
+    first_y = first_input_row;
+    height = input_rows;
+    touched = {};
+    clear_places(0, kZeroPlaces);
+  }
+
+  Index rows() const { return entries_ * height; }
+  Index first_row_of(Index entry) const { return (entry - first_entry_) * height; }
+  float* segment(int index) const { return data_ + index * segment_step_; }
+
+  template <class Int>
+  PANO_INLINE Int place(Int row, Int x) const {
+    return row * int(pitch(plan_)) + x + (kZeroPlaces + plan_.planar);
+  }
+
+  void pack(const View& input) {
+    for_each_part(plan_.workers, [&](const Part& part) {
+      if (plan_.padded_segment != plan_.segment) clear_places(part.place, part.width);
+      for_each_run(part, [&](Block block, int channel, int channels) {
+        map_row(input, part.entry, channel, part.y, part.x).read(block, channels, part.width);
+      });
+      for (int channel = part.channel; plan_.planar && channel < part.end_channel; ++channel) {
+        float* row = segment(channel) + part.place;
+        row[-1] = 0;
+        row[plan_.width] = plan_.wrap ? row[0] : 0;
+      }
+    });
+  }
+
+  // Rows [first, last) of a window of sums hold values; the others were never written.
+  struct Touched {
+    Index first = 0, last = 0;
+  };
+
+  void touch(Index first, Index last) {
+    if (touched.first == touched.last) touched = {first, first};
+    const auto clear = [&](Index from, Index to) {
+      if (from < to) clear_places(kZeroPlaces + from * pitch(plan_), (to - from) * pitch(plan_));
+    };
+    clear(first, touched.first);
+    clear(touched.last, last);
+    touched = {std::min(first, touched.first), std::max(last, touched.last)};
+  }
+
+  // Writes the total of several windows of sums over the same rows, added in a fixed order.
+  static void unpack(const View& gradient, const std::vector<Window*>& windows) {
+    const DeformPlan& plan = windows[0]->plan_;
+    windows[0]->for_each_part(plan.workers, [&](const Part& part) {
+      const Window* total = nullptr;
+      for (const Window* each : windows) {
+        if (part.row < each->touched.first || part.row >= each->touched.last) continue;
+        total ? total->add(*each, part) : void(total = each);
+      }
+      float zero = 0;
+      if (!total) {
+        return map_row(gradient, part.entry, part.channel, part.y, part.x)
+            .write({&zero, 0, 0}, part.end_channel - part.channel, part.width);
+      }
+      for (int c = part.channel; plan.planar && plan.wrap && c < part.end_channel; ++c) {
+        total->segment(c)[part.place] += total->segment(c)[part.place + plan.width];
+      }
+      total->for_each_run(part, [&](Block block, int channel, int channels) {
+        map_row(gradient, part.entry, channel, part.y, part.x).write(block, channels, part.width);
+      });
+    });
+  }
+
+  Index place_step;
+  int first_y = 0, height = 0;
+  Touched touched;
+
+ private:
+  // What a thread copies at once: some channels of a row if planar, else some pixels of a row.
+  struct Part {
+    Index row, entry, place;
+    int y, x, width, channel, end_channel;
+  };
+
+  static Index pitch(const DeformPlan& plan) { return plan.width + (plan.planar ? 2 : 0); }
+
+  template <class Visit>
+  void for_each_part(int workers, Visit visit) const {
+    const int width = plan_.planar ? plan_.width : knob("PKW", 1024);
+    const int channels = plan_.planar ? knob("PKC", 128) : plan_.channels;
+    const int across = blocks_of(plan_.width, width), deep = blocks_of(plan_.channels, channels);
+    // Even shares of consecutive rows keep each thread's streams long.
+    for_each_worker(workers, [&](int worker) {
+      for (int channel = 0; channel < deep * channels; channel += channels) {
+        const Index parts = rows() * across;
+        for (Index each = parts * worker / workers; each < parts * (worker + 1) / workers; ++each) {
+          const Index row = each / across;
+          const int x = int(each % across) * width;
+          visit(Part{row, first_entry_ + row / height, place<Index>(row, x),
+                     first_y + int(row % height), x, std::min(width, plan_.width - x), channel,
+                     std::min(channel + channels, plan_.channels)});
+        }
+      }
+    });
+  }
+
+  // Calls visit(block [channels, pixels], first channel, channels) for each run without padding.
+  template <class Visit>
+  void for_each_run(const Part& part, Visit visit) const {
+    if (plan_.planar) {
+      return visit(Block{segment(part.channel) + part.place, segment_step_, 1}, part.channel,
+                   part.end_channel - part.channel);
+    }
+    const int run = plan_.padded_segment == plan_.segment ? plan_.channels : plan_.segment;
+    for (int channel = 0; channel < plan_.channels; channel += run) {
+      float* first = segment(channel / plan_.segment) + part.place * place_step;
+      visit(Block{first, 1, place_step}, channel, run);
+    }
+  }
+
+  void add(const Window& other, const Part& part) const {
+    const Index floats = plan_.planar ? part.width + 1 : part.width * place_step;
+    for (int c = part.channel; c < (plan_.planar ? part.end_channel : 1); ++c) {
+      float* __restrict target = segment(c) + part.place * place_step;
+      const float* __restrict source = other.segment(c) + part.place * place_step;
+      for (Index i = 0; i < floats; ++i) target[i] += source[i];
+    }
+  }
+
+  void clear_places(Index first, Index count) const {
+    for (int plane = 0; plane < (plan_.planar ? plan_.segments : 1); ++plane) {
+      std::fill_n(segment(plane) + first * place_step, count * place_step, 0.0f);
+    }
+  }
+
+  const DeformPlan& plan_;
+  float* data_;
+  Index segment_step_, first_entry_ = 0, entries_ = 0;
+};
+
+// How many whole batch entries to pack at once: enough small ones to occupy every worker.
+inline Index entries_per_round(const DeformPlan& plan, Index window_bytes) {
+  const Index entry_bytes = Window::row_bytes(plan) * plan.height;
+  return std::clamp<Index>(window_bytes / 4 / entry_bytes, 1, plan.batch);
+}
+
+}  // namespace pano::cpu::PANO_ISA

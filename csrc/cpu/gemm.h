@@ -1,0 +1,75 @@
+// The one matrix product: a register tile of kTileRows by kPanel, fed by broadcasts of the left
+// operand and vectors of the right. It runs at the FMA rate while both stay in the L2 cache.
+#pragma once
+
+#include "cpu/copy.h"
+
+namespace pano::cpu::PANO_ISA {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanel = kTileVectors * kLanes;
+
+// A right operand. Each run of kPanel columns starts `panel` floats after the last.
+struct Panels {
+  const float* data;
+  Index row, panel = kPanel;
+};
+
+template <int Rows, int Vectors>
+void multiply_tile(Block result, Block left, Panels right, int depth, bool accumulate) {
+  Vec sums[Rows][Vectors];
+#pragma GCC unroll 6
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) {
+      sums[i][j] = accumulate ? load(result.data + i * result.row + j * kLanes) : Vec{};
+    }
+  }
+#pragma GCC unroll 2
+  for (int k = 0; k < depth; ++k, left.data += left.column, right.data += right.row) {
+    Vec vectors[Vectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) vectors[j] = load(right.data + j * kLanes);
+#pragma GCC unroll 6
+    for (int i = 0; i < Rows; ++i) {
+      const float factor = left.data[i * left.row];
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) sums[i][j] += factor * vectors[j];
+    }
+  }
+#pragma GCC unroll 6
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) store(result.data + i * result.row + j * kLanes, sums[i][j]);
+  }
+}
+
+template <int Rows = kTileRows, int Vectors = kTileVectors>
+PANO_INLINE void multiply_tile_of(int rows, int vectors, Block result, Block left, Panels right,
+                                  int depth, bool accumulate) {
+  if (rows >= Rows && vectors >= Vectors) {
+    return multiply_tile<Rows, Vectors>(result, left, right, depth, accumulate);
+  }
+  if constexpr (Rows > 1 && Vectors == kTileVectors) {
+    if (rows < Rows) {
+      return multiply_tile_of<Rows - 1>(rows, vectors, result, left, right, depth, accumulate);
+    }
+  }
+  if constexpr (Vectors > 1) {
+    multiply_tile_of<Rows, Vectors - 1>(rows, vectors, result, left, right, depth, accumulate);
+  }
+}
+
+// result [rows, columns] = or += left [rows, depth] times right [depth, columns].
+// The result's rows are contiguous, and its and the right operand's are used up to a whole vector.
+inline void multiply(Block result, Block left, Panels right, int rows, int columns, int depth,
+                     bool accumulate) {
+  for (int j = 0; j < columns; j += kPanel, right.data += right.panel) {
+    const int vectors = (columns - j + kLanes - 1) / kLanes;
+    for (int i = 0; i < rows; i += kTileRows) {
+      multiply_tile_of(rows - i, vectors, result.from(i, j), left.from(i, 0), right, depth,
+                       accumulate);
+    }
+  }
+}
+
+}  // namespace pano::cpu::PANO_ISA

@@ -1,0 +1,80 @@
+// Threads and working memory.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "cpu/api.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
+namespace pano::cpu::PANO_ISA {
+
+constexpr int kCacheLine = 16;  // floats
+
+template <class T>
+constexpr T blocks_of(T size, Index block) {
+  return T((size + block - 1) / block);
+}
+
+template <class T>
+constexpr T round_up(T size, Index block) {
+  return T(blocks_of(size, block) * block);
+}
+
+// A row length of an odd number of cache lines, so that a column does not fall into one cache set.
+constexpr Index spread_row(Index floats) { return (blocks_of(floats, kCacheLine) | 1) * kCacheLine; }
+
+// Calls work(worker) for each worker, on a thread each where OpenMP grants them.
+template <class Work>
+void for_each_worker(int workers, Work work) {
+#pragma omp parallel for num_threads(workers) schedule(static, 1) if (workers > 1)
+  for (int worker = 0; worker < workers; ++worker) work(worker);
+}
+
+// Calls work(item, worker) for each item, which goes to whichever worker is free.
+template <class Work>
+void for_each_item(Index items, int workers, Work work) {
+  std::atomic<Index> next{0};
+  for_each_worker(int(std::clamp<Index>(items, 1, workers)), [&](int worker) {
+    for (Index item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) {
+      work(item, worker);
+    }
+  });
+}
+
+// Cuts buffers from the caller's workspace or, without one, only measures them.
+class Arena {
+ public:
+  explicit Arena(float* workspace) : base_(workspace) {}
+  Arena(const Arena&) = delete;
+  ~Arena() {
+    if (base_) {
+      ASAN_UNPOISON_MEMORY_REGION(base_, used_ * sizeof(float));
+    }
+  }
+
+  // The gap after each buffer lets AddressSanitizer see an overrun.
+  template <class T = float>
+  T* take(Index count) {
+    static_assert(sizeof(T) == sizeof(float));
+    const Index first = used_;
+    used_ += round_up(count, kCacheLine) + kCacheLine;
+    if (!base_) return nullptr;
+    ASAN_POISON_MEMORY_REGION(base_ + first + count, (used_ - first - count) * sizeof(float));
+    return reinterpret_cast<T*>(base_ + first);
+  }
+
+  Index used() const { return used_; }
+
+ private:
+  float* base_;
+  Index used_ = 0;
+};
+
+}  // namespace pano::cpu::PANO_ISA

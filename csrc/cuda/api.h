@@ -1,0 +1,42 @@
+// What the host calls. Every function only enqueues work, and throws if it cannot.
+#pragma once
+
+#include "common/deform.h"
+
+namespace pano {
+namespace cuda {
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+// Null if this build's kernels run on `device`, else CUDA's reason.
+const char* probe(int device);
+
+// A box of output pixels, and the float32 matrix that holds a row of samples for each.
+struct DeformTile {
+  DeformGeometry geometry;  // with the box's batch, out_height and out_width
+  int first_y, first_x;
+  int segment;         // channels that share a weight group and an offset group...
+  int padded_segment;  // ...and their room in the packed input and in a row
+  bool planar;         // the input is [B, C, H, W], not packed, and the matrix is transposed
+  View input, offset, mask;
+  float* columns;
+};
+
+struct DeformTileGradients {
+  float* input;  // laid out like the input, and added to
+  View offset, mask;
+  bool resample;        // leave the samples in `columns`, for the weight's gradient
+  bool vector_atomics;  // whether the GPU adds four floats at once
+};
+
+// Fills `columns` with the masked samples.
+void deform_sample(const DeformTile& tile, Queue queue);
+
+// Takes the gradient of those samples from `columns` to the input, offsets and mask.
+void deform_scatter(const DeformTile& tile, const DeformTileGradients& gradients, Queue queue);
+
+}  // namespace cuda
+}  // namespace pano

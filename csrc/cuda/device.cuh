@@ -1,0 +1,127 @@
+// Loads, stores and scalar maths for device code: C++11, without system headers.
+//
+// Half precision is only ever storage, since Pascal computes in it at 1/64 of the float32 rate.
+#pragma once
+
+#include "common/view.h"
+
+namespace pano {
+namespace cuda {
+
+const int kThreads = 256;
+
+#ifdef __CUDACC__  // A host compiler has no PTX, and brings its own pair.
+PANO_INLINE float half_bits_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+PANO_INLINE unsigned short float_to_half_bits(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+PANO_INLINE float widen(float value) { return value; }
+PANO_INLINE float widen(Float16 value) { return half_bits_to_float(value.bits); }
+PANO_INLINE float widen(BFloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
+
+PANO_INLINE unsigned short float_to_bfloat_bits(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+PANO_INLINE float load(const View& view, Index place) {
+  if (view.dtype == kFloat32) return static_cast<const float*>(view.data)[place];
+  return view.dtype == kFloat16 ? widen(static_cast<const Float16*>(view.data)[place])
+                                : widen(static_cast<const BFloat16*>(view.data)[place]);
+}
+
+PANO_INLINE void store(const View& view, Index place, float value) {
+  if (view.dtype == kFloat32) {
+    static_cast<float*>(view.data)[place] = value;
+  } else {
+    static_cast<unsigned short*>(view.data)[place] =
+        view.dtype == kFloat16 ? float_to_half_bits(value) : float_to_bfloat_bits(value);
+  }
+}
+
+// N values that move in one instruction.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Pack {
+  T lane[N];
+};
+
+template <int Bytes>
+struct Word;
+template <>
+struct Word<2> {
+  typedef unsigned short Type;
+};
+template <>
+struct Word<4> {
+  typedef unsigned Type;
+};
+template <>
+struct Word<8> {
+  typedef uint2 Type;
+};
+template <>
+struct Word<16> {
+  typedef uint4 Type;
+};
+
+// Through the read-only cache, the only one next to the cores that Pascal uses by default.
+template <int N, class T>
+PANO_INLINE Pack<float, N> gather(const T* source, bool wanted) {
+  typedef typename Word<sizeof(T) * N>::Type Bits;
+  union {
+    Bits bits;
+    Pack<T, N> pack;
+  } loaded = {};
+  if (wanted) loaded.bits = __ldg(reinterpret_cast<const Bits*>(source));
+  Pack<float, N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result.lane[i] = widen(loaded.pack.lane[i]);
+  return result;
+}
+
+template <int N>
+PANO_INLINE void add_atomically(float* target, const Pack<float, N>& values, float factor) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) atomicAdd(target + i, values.lane[i] * factor);
+}
+
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+PANO_INLINE void add_atomically(float* target, const Pack<float, 4>& values, float factor) {
+  const float* v = values.lane;
+  atomicAdd(reinterpret_cast<float4*>(target),
+            make_float4(v[0] * factor, v[1] * factor, v[2] * factor, v[3] * factor));
+}
+#endif
+
+// The sum over `width` neighbouring threads, a power of two up to 32. Whole warps must call it.
+PANO_INLINE float sum_across(float value, int width) {
+  for (int step = width / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+  return value;
+}
+
+// One thread as the Lanes of common/bilinear.h.
+struct Thread {
+  typedef float Float;
+  typedef int Int;
+  typedef bool Mask;
+  static PANO_INLINE float abs(float value) { return fabsf(value); }
+  static PANO_INLINE float floor(float value) { return floorf(value); }
+  static PANO_INLINE int to_int(float value) { return int(value); }
+  static PANO_INLINE bool in_range(int value, int size) { return unsigned(value) < unsigned(size); }
+  static PANO_INLINE int modulo(int value, int size) {
+    if (in_range(value, size)) return value;
+    const int rest = value % size;
+    return rest < 0 ? rest + size : rest;
+  }
+};
+
+}  // namespace cuda
+}  // namespace pano

@@ -1,0 +1,36 @@
+// Checked launches on the caller's device and stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/api.h"
+#include "cuda/device.cuh"
+
+namespace pano {
+namespace cuda {
+
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
+}
+
+// The caller has made `queue.device` current; setting it binds this thread, if it is a new one.
+template <class Arguments>
+void launch(const char* name, void (*kernel)(Arguments), Index blocks, Arguments arguments,
+            Queue queue) {
+  if (blocks > 0x7fffffff) throw std::length_error(std::string(name) + ": too many blocks");
+  check(cudaSetDevice(queue.device), name);
+  void* pointers[] = {&arguments};
+  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(kThreads), pointers, 0,
+                         static_cast<cudaStream_t>(queue.stream)),
+        name);
+}
+
+inline Index blocks_of(Index size, Index block) { return (size + block - 1) / block; }
+
+}  // namespace cuda
+}  // namespace pano

@@ -1,0 +1,1 @@
+"""The ops, and what they share: backend choice, registration and access to native code."""

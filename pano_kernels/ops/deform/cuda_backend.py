@@ -1,0 +1,165 @@
+"""Runs the deformable ops on the CUDA C++ kernels and cuBLAS, a bounded tile of pixels at a time.
+
+All arithmetic is float32. Products use `out=`, which autocast leaves alone.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops import native
+from pano_kernels.ops.deform import packing, shared_gradients
+from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
+
+TILE_BYTES = 64 * 2**20
+
+Box = tuple[slice, slice, slice, slice]
+
+
+def _copy_channels(target: Tensor, source: Tensor, runs: int) -> None:
+    target, source = target.unflatten(1, (runs, -1)), source.unflatten(1, (runs, -1))
+    if target.shape[2] > source.shape[2]:
+        target = target.zero_()[:, :, : source.shape[2]]
+    target.copy_(source[:, :, : target.shape[2]])
+
+
+def _boxes(g: Geometry, pixel_bytes: int) -> Iterator[Box]:
+    """Cut the output into even boxes of whole pictures, else whole rows, else parts of a row."""
+    room = max(1, TILE_BYTES // pixel_bytes)
+    cuts = []
+    for size in (g.out_width, g.out_height, g.batch):
+        count = -(-size // max(1, room))
+        step = -(-size // count)
+        cuts.append([slice(start, start + step) for start in range(0, size, step)])
+        room //= size
+    for entries, rows, columns in itertools.product(*reversed(cuts)):
+        yield entries, slice(None), rows, columns
+
+
+class _Tile(NamedTuple):
+    box: Box
+    columns: Tensor  # [groups, pixels, samples]
+    description: tuple[Any, ...]  # DeformTile of csrc/cuda/api.h
+
+
+def _tiles(
+    g: Geometry, packed: Tensor, offset: Tensor, mask: Tensor | None, planar: bool
+) -> Iterator[_Tile]:
+    depth, buffer = packed.shape[1] * g.taps, None
+    for box in _boxes(g, 4 * (depth + g.out_channels)):
+        offsets = offset[box]
+        batch, _, height, width = offsets.shape
+        pixels = batch * height * width
+        if buffer is None:  # The first box is the largest.
+            buffer = torch.empty(pixels * depth, dtype=torch.float32, device=packed.device)
+        columns = _by_group(buffer[: pixels * depth], g.groups, pixels, planar)
+        description = (
+            g._replace(batch=batch, out_height=height, out_width=width),
+            box[2].start, box[3].start, g.segment, packing.padded_segment(g), planar,
+            native.view(packed[box[0]]), native.view(offsets), _view(mask, box), native.view(buffer),
+        )  # fmt: skip
+        yield _Tile(box, columns, description)
+
+
+def _view(tensor: Tensor | None, box: Box) -> native.View | None:
+    return None if tensor is None else native.view(tensor[box])
+
+
+def _by_group(flat: Tensor, groups: int, pixels: int, planar: bool) -> Tensor:
+    """[groups, pixels, channels] over memory that is [channels, pixels] if planar, else reversed."""
+    if planar:
+        return flat.view(groups, -1, pixels).mT
+    return flat.view(pixels, groups, -1).transpose(0, 1)
+
+
+def _scratch_like(part: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Float32 room for a box of outputs, seen as a map and as [groups, pixels, channels]."""
+    batch, channels, height, width = part.shape
+    planar = part.stride(3) <= part.stride(1)
+    flat = torch.empty(part.numel(), dtype=torch.float32, device=part.device)
+    if planar:
+        as_map = flat.view(channels, batch, height, width).transpose(0, 1)
+    else:
+        as_map = flat.view(batch, height, width, channels).permute(0, 3, 1, 2)
+    return as_map, _by_group(flat, groups, batch * height * width, planar)
+
+
+def _rows(packed_weight: Tensor, g: Geometry) -> Tensor:
+    return packed_weight.permute(0, 2, 3, 1).reshape(g.groups, g.out_channels // g.groups, -1)
+
+
+def forward(
+    output: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    window: Sequence[int],
+    wrap: bool,
+) -> None:
+    g = describe(input, offset, weight, window, wrap)
+    planar = packing.is_planar(g, offset)
+    packed = packing.pack(input, g, _copy_channels, planar)
+    matrix = _rows(packing.pack(weight, g, _copy_channels), g).float().mT
+    for tile in _tiles(g, packed, offset, mask, planar):
+        native.module("cuda").deform_sample(tile.description, native.queue(input))
+        part = output[tile.box]
+        as_map, as_matrix = _scratch_like(part, g.groups)
+        torch.bmm(tile.columns, matrix, out=as_matrix)
+        if bias is None:
+            part.copy_(as_map)
+        else:
+            torch.add(as_map, bias.view(-1, 1, 1), out=part)
+
+
+def backward(
+    results: Sequence[Tensor | None],
+    grad_output: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    window: Sequence[int],
+    wrap: bool,
+) -> None:
+    g = describe(input, offset, weight, window, wrap)
+    grads = shared_gradients.fill(Gradients(*results), grad_output, offset, weight, mask, g)
+    scatters = grads.input is not None or grads.offset is not None or grads.mask is not None
+    if not scatters and grads.weight is None:
+        return
+    kernels, queue, planar = (
+        native.module("cuda"),
+        native.queue(input),
+        packing.is_planar(g, offset),
+    )
+    packed = packing.pack(input, g, _copy_channels, planar)
+    matrix = _rows(packing.pack(weight, g, _copy_channels), g).float()
+    input_sums = None if grads.input is None else packing.accumulator(grads.input, g, planar)
+    weight_sums = None if grads.weight is None else packing.accumulator(grads.weight, g)
+    vector_atomics = has_vector_atomics(input.device)
+
+    for tile in _tiles(g, packed, offset, mask, planar):
+        as_map, upstream = _scratch_like(grad_output[tile.box], g.groups)
+        as_map.copy_(grad_output[tile.box])
+        if scatters:
+            torch.bmm(upstream, matrix, out=tile.columns)
+            sums = None if input_sums is None else native.view(input_sums[tile.box[0]])
+            moved = _view(grads.offset, tile.box), _view(grads.mask, tile.box)
+            wanted = (sums, *moved, weight_sums is not None, vector_atomics)
+            kernels.deform_scatter(tile.description, wanted, queue)
+        else:
+            kernels.deform_sample(tile.description, queue)
+        if weight_sums is not None:
+            _rows(weight_sums, g).baddbmm_(upstream.mT, tile.columns)
+
+    packing.unpack(grads.input, input_sums, g, _copy_channels)
+    packing.unpack(grads.weight, weight_sums, g, _copy_channels)
+
+
+def has_vector_atomics(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)

@@ -1,0 +1,148 @@
+"""The public deformable ops."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops import tensors
+from pano_kernels.ops.deform import reference
+from pano_kernels.ops.deform.geometry import check_shapes
+from pano_kernels.ops.registration import Op
+
+IntPair = int | Sequence[int]
+
+
+def _allocate(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> Tensor:
+    batch, _channels, height, width = offset.shape
+    return tensors.empty_like(input, (batch, weight.shape[0], height, width))
+
+
+def _check(
+    op: str,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    window: Sequence[int],
+    *_: object,
+) -> None:
+    tensors.check_tensor(op, "input", input, "B, C, H, W")
+    tensors.check_tensor(op, "offset", offset, "B, 2*G*taps, h, w", input)
+    tensors.check_tensor(op, "weight", weight, "O, C/groups, kh, kw", input)
+    tensors.check_same_dtype(op, "weight", weight, input)
+    if bias is not None:
+        tensors.check_tensor(op, "bias", bias, "O", input)
+        tensors.check_same_dtype(op, "bias", bias, input)
+    if mask is not None:
+        tensors.check_tensor(op, "mask", mask, "B, G*taps, h, w", input)
+    for name, tensor in (("offset", offset), ("mask", mask)):
+        if tensor is not None and tensor.dtype == torch.float64:
+            tensors.check_same_dtype(op, name, tensor, input)
+    bias_shape = None if bias is None else bias.shape
+    mask_shape = None if mask is None else mask.shape
+    check_shapes(op, input.shape, offset.shape, weight.shape, bias_shape, mask_shape, window)
+
+
+def _register(name: str) -> Op:
+    return Op(
+        name,
+        operands="Tensor input, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask",
+        options="int[] window, bool wrap",
+        check=_check,
+        allocate=_allocate,
+        reference=reference.deform_conv2d,
+        kernels={each: f"{__package__}.{each}_backend" for each in ("cpu", "cuda", "triton")},
+    )
+
+
+# One set of kernels under two names, so that errors and profiles name what the user called.
+_conv = _register("deform_conv2d")
+_mlp = _register("deform_mlp")
+
+
+def as_pair(op: str, name: str, value: IntPair) -> tuple[int, int]:
+    """One number for both axes, or height then width."""
+    if isinstance(value, int):
+        return value, value
+    try:
+        first, second = value if isinstance(value, Sequence) else (value, value)
+        return operator.index(first), operator.index(second)
+    except (TypeError, ValueError):
+        raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}") from None
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntPair = 1,
+    padding: IntPair = 0,
+    dilation: IntPair = 1,
+    mask: Tensor | None = None,
+    *,
+    wrap: bool = False,
+) -> Tensor:
+    """A convolution whose taps each read at a learnt offset; a drop-in for torchvision's.
+
+    Args:
+        input: [B, C, H, W], in any memory format. A channels-last input gives such a result.
+        offset: [B, 2·G·kh·kw, h, w] in pixels, as a (dy, dx) pair per tap, for G offset groups.
+        weight: [O, C / groups, kh, kw].
+        bias: [O].
+        stride, padding, dilation: as in `torch.nn.functional.conv2d`.
+        mask: [B, G·kh·kw, h, w], a factor on each sample.
+        wrap: join the left and right edges, for padding and offsets alike.
+
+    Returns:
+        [B, O, h, w].
+    """
+    op = "deform_conv2d"
+    window = [
+        *as_pair(op, "stride", stride),
+        *as_pair(op, "padding", padding),
+        *as_pair(op, "dilation", dilation),
+    ]
+    input, weight, bias = tensors.autocast(input, weight, bias)
+    return _conv(input, offset, weight, bias, mask, window, bool(wrap))
+
+
+def deform_mlp(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    wrap: bool = False,
+) -> Tensor:
+    """A linear layer over channels, each of which is first read at its own offset.
+
+    Args:
+        input: [B, C, H, W], in any memory format. A channels-last input gives such a result.
+        offset: [B, 2C, H, W] in pixels, as a (dy, dx) pair per channel.
+        weight: [O, C].
+        bias: [O].
+        mask: [B, C, H, W], a factor on each sample.
+        wrap: join the left and right edges.
+
+    Returns:
+        [B, O, H, W].
+    """
+    op = "deform_mlp"
+    tensors.check_tensor(op, "input", input, "B, C, H, W")
+    tensors.check_tensor(op, "offset", offset, "B, 2C, H, W")
+    tensors.check_tensor(op, "weight", weight, "O, C")
+    channels = input.shape[1]
+    if offset.shape[1] != 2 * channels:
+        raise ValueError(
+            f"{op}: offset needs {2 * channels} channels, got {offset.shape[1]}; "
+            "supply a y and an x per input channel"
+        )
+    if weight.shape[1] != channels:
+        raise ValueError(f"{op}: weight must be [O, {channels}], got shape {list(weight.shape)}")
+    input, kernel, bias = tensors.autocast(input, weight.view(*weight.shape, 1, 1), bias)
+    return _mlp(input, offset, kernel, bias, mask, [1, 1, 0, 0, 1, 1], bool(wrap))

@@ -1,0 +1,129 @@
+"""Runs the deformable ops on the Triton kernels."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops import triton_launch
+from pano_kernels.ops.deform import packing, shared_gradients, triton_tuning
+from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
+from pano_kernels.ops.deform.triton_tuning import Layer
+from pano_kernels.ops.triton_copy import copy_channels
+
+_SMALL_PIXELS = 16384
+_WEIGHT_PROGRAMS_PER_MULTIPROCESSOR = 4
+_REPRODUCIBLE_WEIGHT_VALUES = 2**22
+_MOST_WEIGHT_COPIES = 128
+
+
+@functools.lru_cache(1024)
+def _layer(
+    g: Geometry, planar: bool, pixels_inner: bool, half: bool, tf32: bool, wide: bool
+) -> Layer:
+    segment, segments = packing.padded_segment(g), g.channels // g.segment
+    slots = g.taps * segments // g.groups
+    # Padding can widen a packed map or a weight beyond the tensors that were measured.
+    largest = max(g.height * g.width * segments, g.out_channels * slots) * segment
+    return Layer(
+        g.taps, g.kernel_w, g.stride_h, g.stride_w, g.padding_h, g.padding_w,
+        g.dilation_h, g.dilation_w, g.wrap, g.groups,
+        outputs=g.out_channels // g.groups,
+        slots=slots,
+        row_length=slots * segment,
+        segment=segment,
+        segments=segments,
+        segments_per_group=segments // g.groups,
+        segments_per_offset=segments // g.offset_groups,
+        planar=planar,
+        pixels_inner=pixels_inner,
+        half=half,
+        tf32=tf32,
+        wide=wide or largest >= 2**31,
+        small=g.batch * g.out_height * g.out_width < _SMALL_PIXELS,
+    )  # fmt: skip
+
+
+def _describe_layer(g: Geometry, input: Tensor, offset: Tensor, *others: Tensor | None) -> Layer:
+    pixels_inner = offset.stride(3) <= offset.stride(1)
+    planar = packing.is_planar(g, offset)
+    wide = triton_launch.needs_wide_indices(offset, *others)
+    tf32 = triton_launch.allows_tf32(input.dtype)
+    return _layer(g, planar, pixels_inner, input.dtype != torch.float32, tf32, wide)
+
+
+def _strides(*maps: Tensor | None) -> list[tuple[int, ...] | None]:
+    return [None if each is None else each.stride() for each in maps]
+
+
+def _sizes(g: Geometry) -> tuple[int, ...]:
+    return g.batch, g.height, g.width, g.out_height, g.out_width
+
+
+def forward(
+    output: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    window: Sequence[int],
+    wrap: bool,
+) -> None:
+    g = describe(input, offset, weight, window, wrap)
+    layer = _describe_layer(g, input, offset, mask, output)
+    packed = packing.pack(input, g, copy_channels, layer.planar)
+    matrix = packing.pack(weight, g, copy_channels)
+    triton_tuning.forward(
+        (packed, offset, mask, matrix, None if bias is None else bias.contiguous(), output),
+        (*_strides(offset, mask, output), *_sizes(g)),
+        layer,
+    )
+
+
+def backward(
+    results: Sequence[Tensor | None],
+    grad_output: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    window: Sequence[int],
+    wrap: bool,
+) -> None:
+    g = describe(input, offset, weight, window, wrap)
+    grads = shared_gradients.fill(Gradients(*results), grad_output, offset, weight, mask, g)
+    layer = _describe_layer(g, input, offset, mask, grad_output, grads.offset, grads.mask)
+    moves = grads.offset is not None or grads.mask is not None
+    packed = input
+    if moves or grads.weight is not None:
+        packed = packing.pack(input, g, copy_channels, layer.planar)
+    strides = _strides(offset, mask, grad_output)
+
+    if moves or grads.input is not None:
+        matrix = packing.pack(weight, g, copy_channels)
+        sums = None if grads.input is None else packing.accumulator(grads.input, g, layer.planar)
+        triton_tuning.backward_data(
+            (packed, offset, mask, matrix, grad_output, sums, grads.offset, grads.mask),
+            (*strides, *_strides(grads.offset, grads.mask), *_sizes(g)),
+            layer,
+        )
+        packing.unpack(grads.input, sums, g, copy_channels)
+
+    if grads.weight is not None:
+        sums = packing.accumulator(grads.weight, g)
+        target, copies = sums, 1
+        programs = _WEIGHT_PROGRAMS_PER_MULTIPROCESSOR * triton_launch.multiprocessors(input.device)
+        if torch.are_deterministic_algorithms_enabled():
+            copies = min(_MOST_WEIGHT_COPIES, max(1, _REPRODUCIBLE_WEIGHT_VALUES // sums.numel()))
+            target, programs = sums.new_zeros(copies, *sums.permute(0, 2, 3, 1).shape), 0
+        triton_tuning.backward_weight(
+            (packed, offset, mask, grad_output, target),
+            (*strides, programs, copies, *_sizes(g)),
+            layer,
+        )
+        if target is not sums:
+            sums.copy_(target.sum(0).permute(0, 3, 1, 2))
+        packing.unpack(grads.weight, sums, g, copy_channels)

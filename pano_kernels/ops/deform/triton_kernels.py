@@ -1,0 +1,270 @@
+"""Deformable convolution in Triton: samples go straight into tensor-core products.
+
+All three kernels are bound by gathers (the backward one by atomic adds) rather than by their
+products. `input` and `weight` are packed; see triton_sampling.py for slots and lanes. A tile's
+DEPTH is its slots times its lanes.
+"""
+
+import triton
+import triton.language as tl
+
+from pano_kernels.ops.deform.triton_sampling import (
+    address,
+    as_tile,
+    corner_weights,
+    entry_lanes,
+    locate,
+    offset_channel,
+    sample,
+    sample_address,
+    tile_count,
+    tile_pixels,
+    tile_samples,
+    widen,
+)
+from pano_kernels.ops.triton_launch import opaque, product
+
+_SIZES = ["batch", "height", "width", "out_height"]
+
+
+@triton.jit
+def _weight_columns(
+    first_slot, chunk, DEPTH: tl.constexpr, LANES: tl.constexpr, LAYER: tl.constexpr
+):
+    """Where a tile's slots and lanes lie in a row of the packed weight, and which exist."""
+    place = tl.arange(0, DEPTH)
+    if LANES == LAYER.segment:
+        column = first_slot * LANES + place
+    else:
+        column = (first_slot + place // LANES) * LAYER.segment + chunk * LANES + place % LANES
+    return column, column < LAYER.row_length
+
+
+@triton.jit
+def _group_slots(group, slot, LAYER: tl.constexpr):
+    """(tap, segment, exists) for slots of a weight group."""
+    if LAYER.taps == 1:
+        tap, segment = slot * 0, slot
+    else:
+        tap, segment = slot // LAYER.segments_per_group, slot % LAYER.segments_per_group
+    return tap, group * LAYER.segments_per_group + segment, slot < LAYER.slots
+
+
+@triton.jit
+def _outputs(group, first, OUTPUTS: tl.constexpr, LAYER: tl.constexpr):
+    within = first + tl.arange(0, OUTPUTS)
+    return widen(group * LAYER.outputs + within, LAYER), within < LAYER.outputs
+
+
+@triton.jit
+def _output_tile(tensor, strides, pixels, channel, channel_live):
+    entry, y, x, live = pixels
+    pointers = address(tensor, strides, entry, channel[None, :], y[:, None], x[:, None])
+    return pointers, live[:, None] & channel_live[None, :]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def forward(
+    input, offset, mask, weight, bias, output,
+    offset_strides, mask_strides, output_strides, batch, height, width, out_height, out_width,
+    LAYER: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, LANES: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    """A program owns a tile of pixels and a block of one group's outputs."""
+    SLOTS: tl.constexpr = DEPTH // LANES
+    blocks: tl.constexpr = (LAYER.outputs + OUTPUTS - 1) // OUTPUTS
+    program = tl.program_id(0)
+    group = program // blocks % LAYER.groups
+    channel, channel_live = _outputs(group, program % blocks * OUTPUTS, OUTPUTS, LAYER)
+    tile = program // (blocks * LAYER.groups)
+    pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)
+    pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+    rows = tile_pixels(tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+
+    total = tl.zeros((PIXELS, OUTPUTS), tl.float32)
+    for first_slot in range(0, LAYER.slots, SLOTS):
+        tap, segment, slot_live = _group_slots(group, first_slot + slot, LAYER)
+        where = locate(
+            offset, offset_strides, mask, mask_strides, height, width,
+            pixels, tap, segment, slot_live, LAYER,
+        )  # fmt: skip
+        for chunk in range(LAYER.segment // LANES):
+            column, column_live = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
+            weights = tl.load(
+                weight + channel[None, :] * LAYER.row_length + column[:, None],
+                channel_live[None, :] & column_live[:, None],
+                other=0.0,
+            )
+            lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
+            total = product(sample(lanes, where, PIXELS, LAYER), weights, total, LAYER.tf32)
+
+    if bias is not None:
+        total += tl.load(bias + channel, channel_live, other=0.0).to(tl.float32)[None, :]
+    pointers, live = _output_tile(output, output_strides, rows, channel, channel_live)
+    tl.store(pointers, total, live)
+
+
+@triton.jit
+def _sample_gradients(
+    grad_output, grad_strides, weight, pixels, group, column, column_live,
+    LANES: tl.constexpr, OUTPUTS: tl.constexpr, LAYER: tl.constexpr,
+):  # fmt: skip
+    """The gradient of each masked sample in a tile, as [samples, 1, lanes]."""
+    total = tl.zeros((pixels[1].shape[0], column.shape[0]), tl.float32)
+    for first in range(0, LAYER.outputs, OUTPUTS):
+        channel, channel_live = _outputs(group, first, OUTPUTS, LAYER)
+        pointers, live = _output_tile(grad_output, grad_strides, pixels, channel, channel_live)
+        weights = tl.load(
+            weight + channel[:, None] * LAYER.row_length + column[None, :],
+            channel_live[:, None] & column_live[None, :],
+            other=0.0,
+        )
+        total = product(tl.load(pointers, live, other=0.0), weights, total, LAYER.tf32)
+    # The new axis has Triton leave the product's layout here, once, rather than at each use.
+    return as_tile(total, LANES, LAYER)[:, None, :]
+
+
+@triton.jit
+def _corner_product(upstream, lanes, where, CORNER: tl.constexpr):
+    places, inside = where[0][CORNER][:, None, None], where[1][CORNER][:, None, None]
+    values = tl.load(lanes[None, :, :] + places, inside, other=0.0)
+    return tl.sum(tl.sum(upstream * values.to(tl.float32), 2), 1)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_data(
+    input, offset, mask, weight, grad_output, grad_input, grad_offset, grad_mask,
+    offset_strides, mask_strides, grad_strides, grad_offset_strides, grad_mask_strides,
+    batch, height, width, out_height, out_width,
+    LAYER: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, LANES: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    """A program owns a tile of pixels and slots, with every channel that shares their offsets.
+
+    So it alone writes their offset and mask gradients, and only the input's needs atomics. Its
+    slots belong to one weight group or, where an offset group spans several segments, are taps of
+    that offset group.
+    """
+    SLOTS: tl.constexpr = DEPTH // LANES
+    SHARING: tl.constexpr = LAYER.segments_per_offset
+    owners: tl.constexpr = LAYER.groups if SHARING == 1 else LAYER.segments // SHARING
+    blocks: tl.constexpr = ((LAYER.slots if SHARING == 1 else LAYER.taps) + SLOTS - 1) // SLOTS
+    program = tl.program_id(0)
+    first_slot, owner = program % blocks * SLOTS, program // blocks % owners
+    tile = program // (blocks * owners)
+    pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)
+    pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+    rows = tile_pixels(tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+    if SHARING == 1:
+        tap, segment, slot_live = _group_slots(owner, first_slot + slot, LAYER)
+    else:
+        tap = first_slot + slot
+        segment, slot_live = tap * 0 + owner * SHARING, tap < LAYER.taps
+    where = locate(
+        offset, offset_strides, mask, mask_strides, height, width,
+        pixels, tap, segment, slot_live, LAYER,
+    )  # fmt: skip
+    places, inside, fy, fx, scale = where
+    shares = corner_weights(where)
+
+    # Each corner's product with the gradient, summed over channels.
+    top_left, top_right = tl.zeros_like(fy), tl.zeros_like(fy)
+    bottom_left, bottom_right = tl.zeros_like(fy), tl.zeros_like(fy)
+    chunks: tl.constexpr = LAYER.segment // LANES
+    for chunk in range(SHARING * chunks):
+        if SHARING == 1:
+            group = owner
+            column, column_live = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
+        else:
+            own_segment = owner * SHARING + chunk // chunks
+            group = own_segment // LAYER.segments_per_group
+            own_tap = first_slot + tl.arange(0, DEPTH) // LANES
+            own_slot = own_tap * LAYER.segments_per_group + own_segment % LAYER.segments_per_group
+            column = own_slot * LAYER.segment + chunk % chunks * LANES + tl.arange(0, DEPTH) % LANES
+            column_live = own_tap < LAYER.taps
+        upstream = _sample_gradients(
+            grad_output, grad_strides, weight, rows, group, column, column_live,
+            LANES, OUTPUTS, LAYER,
+        )  # fmt: skip
+        if grad_offset is not None or grad_mask is not None:
+            lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
+            # Four lanes a thread, as in the float32 atomics, so that both share one layout.
+            lanes += 4 * opaque(tl.zeros((1, 1), tl.int32))
+            top_left += _corner_product(upstream, lanes, where, 0)
+            top_right += _corner_product(upstream, lanes, where, 1)
+            bottom_left += _corner_product(upstream, lanes, where, 2)
+            bottom_right += _corner_product(upstream, lanes, where, 3)
+        if grad_input is not None:
+            sums = entry_lanes(grad_input, pixels[0], height, width, chunk, LANES, LAYER)
+            for each in tl.static_range(4):
+                tl.atomic_add(
+                    sums[None, :, :] + places[each][:, None, None],
+                    upstream * shares[each][:, None, None],
+                    inside[each][:, None, None],
+                    "relaxed",
+                )
+
+    top_slope, bottom_slope = top_right - top_left, bottom_right - bottom_left
+    top, bottom = top_left + fx * top_slope, bottom_left + fx * bottom_slope
+    live, channel = pixels[3] & slot_live, offset_channel(tap, segment, LAYER)
+    if grad_offset is not None:
+        along_y, along_x = bottom - top, top_slope + fy * (bottom_slope - top_slope)
+        pointers = sample_address(grad_offset, grad_offset_strides, pixels, 2 * channel)
+        tl.store(pointers, along_y * scale, live)
+        pointers = sample_address(grad_offset, grad_offset_strides, pixels, 2 * channel + 1)
+        tl.store(pointers, along_x * scale, live)
+    if grad_mask is not None:
+        pointers = sample_address(grad_mask, grad_mask_strides, pixels, channel)
+        tl.store(pointers, top + fy * (bottom - top), live)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "programs", "copies"])
+def backward_weight(
+    input, offset, mask, grad_output, grad_weight,
+    offset_strides, mask_strides, grad_strides, programs, copies,
+    batch, height, width, out_height, out_width,
+    LAYER: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, LANES: tl.constexpr, OUTPUTS: tl.constexpr,
+):  # fmt: skip
+    """A program owns a block of the weight, and sums it over its share of the pixel tiles.
+
+    Shares are added into `copies` copies of the gradient; with one copy each, no adds race.
+    """
+    SLOTS: tl.constexpr = DEPTH // LANES
+    chunks: tl.constexpr = LAYER.segment // LANES
+    slot_blocks: tl.constexpr = (LAYER.slots + SLOTS - 1) // SLOTS
+    output_blocks: tl.constexpr = (LAYER.outputs + OUTPUTS - 1) // OUTPUTS
+    blocks: tl.constexpr = chunks * slot_blocks * output_blocks * LAYER.groups
+    program = tl.program_id(0)
+    share, shares = program // blocks, tl.num_programs(0) // blocks
+    chunk, first_slot = program % chunks, program // chunks % slot_blocks * SLOTS
+    first_output = program // (chunks * slot_blocks) % output_blocks * OUTPUTS
+    group = program // (chunks * slot_blocks * output_blocks) % LAYER.groups
+    channel, channel_live = _outputs(group, first_output, OUTPUTS, LAYER)
+    pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)
+    tap, segment, slot_live = _group_slots(group, first_slot + slot, LAYER)
+
+    total = tl.zeros((OUTPUTS, DEPTH), tl.float32)
+    tiles = batch * tile_count(out_height, out_width, PIXELS, TILE_WIDTH)
+    for tile in range(share, tiles, shares):
+        pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+        rows = tile_pixels(
+            tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH
+        )
+        where = locate(
+            offset, offset_strides, mask, mask_strides, height, width,
+            pixels, tap, segment, slot_live, LAYER,
+        )  # fmt: skip
+        pointers, live = _output_tile(grad_output, grad_strides, rows, channel, channel_live)
+        upstream = tl.trans(tl.load(pointers, live, other=0.0))
+        lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
+        total = product(upstream, sample(lanes, where, PIXELS, LAYER), total, LAYER.tf32)
+
+    column, column_live = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
+    row = (share % copies).to(tl.int64) * (LAYER.groups * LAYER.outputs) + channel
+    tl.atomic_add(
+        grad_weight + row[:, None] * LAYER.row_length + column[None, :],
+        total,
+        channel_live[:, None] & column_live[None, :],
+        "relaxed",
+    )

@@ -1,0 +1,180 @@
+"""Bilinear samples for a tile of pixels, as the Triton kernels take them.
+
+A slot is one tap of one segment (see packing.py), and its lanes are channels of that segment. A
+tile is [pixels * slots, lanes]: one slot of many lanes for a wide layer, several slots of four
+lanes for an RGB stem, and many slots of one lane for a deformable MLP. Rearranged as
+[pixels, slots * lanes], it is an operand of a matrix product.
+
+Pixels and slots share one axis so that Triton gives a sample's offset and its four corners to the
+same thread. On two axes it passes every address through shared memory.
+"""
+
+import triton
+import triton.language as tl
+
+from pano_kernels.ops import sampling
+from pano_kernels.ops.triton_launch import enter_product, opaque
+
+_FAR = tl.constexpr(sampling.FAR)
+
+
+@triton.jit
+def widen(index, LAYER: tl.constexpr):
+    if LAYER.wide:
+        index = index.to(tl.int64)
+    return index
+
+
+@triton.jit
+def tile_count(out_height, out_width, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr):
+    return tl.cdiv(out_height, PIXELS // TILE_WIDTH) * tl.cdiv(out_width, TILE_WIDTH)
+
+
+@triton.jit
+def tile_pixels(
+    tile, pixel, out_height, out_width,
+    LAYER: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+):  # fmt: skip
+    """(batch entry, rows, columns, which exist) in a rectangle, whose samples share cache lines."""
+    across = tl.cdiv(out_width, TILE_WIDTH)
+    per_entry = tile_count(out_height, out_width, PIXELS, TILE_WIDTH)
+    y = tile % per_entry // across * (PIXELS // TILE_WIDTH) + pixel // TILE_WIDTH
+    x = tile % across * TILE_WIDTH + pixel % TILE_WIDTH
+    live = (y < out_height) & (x < out_width)
+    return (tile // per_entry).to(tl.int64), widen(y, LAYER), widen(x, LAYER), live
+
+
+@triton.jit
+def address(tensor, strides, entry, channel, y, x):
+    return tensor + entry * strides[0] + (channel * strides[1] + y * strides[2] + x * strides[3])
+
+
+@triton.jit
+def sample_address(tensor, strides, pixels, channel):
+    """Addresses a value per sample, hiding that they adjoin: a thread must own one, not a vector."""
+    entry, y, x, _ = pixels
+    place = channel * strides[1] + y * strides[2] + x * strides[3]
+    return tensor + entry * strides[0] + opaque(place)
+
+
+@triton.jit
+def tile_samples(PIXELS: tl.constexpr, SLOTS: tl.constexpr, LAYER: tl.constexpr):
+    """(pixel, slot) of each sample, in the order in which offsets lie in memory."""
+    place = tl.arange(0, PIXELS * SLOTS)
+    if SLOTS == 1:
+        pixel, slot = place, tl.zeros_like(place)
+    elif LAYER.pixels_inner:
+        pixel, slot = place % PIXELS, place // PIXELS
+    else:
+        pixel, slot = place // SLOTS, place % SLOTS
+    return pixel, slot
+
+
+@triton.jit
+def as_matrix(tile, PIXELS: tl.constexpr, LAYER: tl.constexpr):
+    SLOTS: tl.constexpr = tile.shape[0] // PIXELS
+    LANES: tl.constexpr = tile.shape[1]
+    if LAYER.pixels_inner and SLOTS > 1:
+        tile = tl.permute(tl.reshape(tile, (SLOTS, PIXELS, LANES)), (1, 0, 2))
+    return enter_product(tl.reshape(tile, (PIXELS, SLOTS * LANES)))
+
+
+@triton.jit
+def as_tile(matrix, LANES: tl.constexpr, LAYER: tl.constexpr):
+    PIXELS: tl.constexpr = matrix.shape[0]
+    SLOTS: tl.constexpr = matrix.shape[1] // LANES
+    if LAYER.pixels_inner and SLOTS > 1:
+        matrix = tl.permute(tl.reshape(matrix, (PIXELS, SLOTS, LANES)), (1, 0, 2))
+    return tl.reshape(matrix, (PIXELS * SLOTS, LANES))
+
+
+@triton.jit
+def _neighbours(base, offset, size, live, WRAP: tl.constexpr):
+    near = tl.abs(offset) < _FAR
+    whole = tl.where(near, tl.floor(offset), 0.0)
+    fraction = tl.where(tl.abs(offset) >= _FAR, 0.0, offset - whole)
+    low = base + whole.to(tl.int32)
+    low_inside, high_inside = near & live, near & live
+    if WRAP:
+        low = low % size
+        low = tl.where(low < 0, low + size, low)
+        high = tl.where(low + 1 == size, 0, low + 1)
+    else:
+        high = low + 1
+        low_inside &= (low >= 0) & (low < size)
+        high_inside &= (high >= 0) & (high < size)
+    return low, high, low_inside, high_inside, fraction
+
+
+@triton.jit
+def offset_channel(tap, segment, LAYER: tl.constexpr):
+    """The mask's channel for a slot. The offset's are twice that, and the next."""
+    return widen(segment // LAYER.segments_per_offset * LAYER.taps + tap, LAYER)
+
+
+@triton.jit
+def locate(
+    offset, offset_strides, mask, mask_strides, height, width, pixels, tap, segment, slot_live,
+    LAYER: tl.constexpr,
+):  # fmt: skip
+    """Where the slots of a tile sample: (places, inside, fraction_y, fraction_x, mask value).
+
+    `places` and `inside` hold the four corners, row by row; a place is that of the segment's first
+    channel within the packed batch entry.
+    """
+    _, y, x, live = pixels
+    live &= slot_live
+    channel = offset_channel(tap, segment, LAYER)
+    dy = tl.load(sample_address(offset, offset_strides, pixels, 2 * channel), live, other=0.0)
+    dx = tl.load(sample_address(offset, offset_strides, pixels, 2 * channel + 1), live, other=0.0)
+    dy, dx, scale = dy.to(tl.float32), dx.to(tl.float32), 1.0
+    if mask is not None:
+        scale = tl.load(sample_address(mask, mask_strides, pixels, channel), live, other=0.0)
+        scale = scale.to(tl.float32)
+
+    row = y * LAYER.stride_h - LAYER.padding_h + tap // LAYER.kernel_w * LAYER.dilation_h
+    column = x * LAYER.stride_w - LAYER.padding_w + tap % LAYER.kernel_w * LAYER.dilation_w
+    top, _, top_inside, bottom_inside, fraction_y = _neighbours(row, dy, height, live, False)
+    left, right, left_inside, right_inside, fraction_x = _neighbours(
+        column, dx, width, live, LAYER.wrap
+    )
+    if LAYER.planar:
+        step: tl.constexpr = 1
+        upper = (widen(segment, LAYER) * height + top) * width
+    else:
+        step: tl.constexpr = LAYER.segments * LAYER.segment
+        upper = top * width * step + segment * LAYER.segment
+    lower = upper + width * step
+    places = upper + left * step, upper + right * step, lower + left * step, lower + right * step
+    inside = (
+        top_inside & left_inside,
+        top_inside & right_inside,
+        bottom_inside & left_inside,
+        bottom_inside & right_inside,
+    )
+    return places, inside, fraction_y, fraction_x, scale
+
+
+@triton.jit
+def entry_lanes(packed, entry, height, width, chunk, LANES: tl.constexpr, LAYER: tl.constexpr):
+    """Pointers [1, lanes] to add places to."""
+    start = packed + entry * height * width * (LAYER.segments * LAYER.segment) + chunk * LANES
+    return start + tl.arange(0, LANES)[None, :]
+
+
+@triton.jit
+def corner_weights(where):
+    _, _, fy, fx, scale = where
+    upper, lower = (1 - fy) * scale, fy * scale
+    return upper * (1 - fx), upper * fx, lower * (1 - fx), lower * fx
+
+
+@triton.jit
+def sample(lanes, where, PIXELS: tl.constexpr, LAYER: tl.constexpr):
+    """The masked samples as a [pixels, slots * lanes] matrix of the input's type."""
+    places, inside, weights = where[0], where[1], corner_weights(where)
+    total = 0.0
+    for each in tl.static_range(4):
+        values = tl.load(lanes + places[each][:, None], inside[each][:, None], other=0.0)
+        total += values.to(tl.float32) * weights[each][:, None]
+    return as_matrix(total.to(lanes.dtype.element_ty), PIXELS, LAYER)

@@ -1,0 +1,113 @@
+"""What the Triton kernels are compiled for, the tiles tried for each layer, and their grids."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import triton
+
+from pano_kernels.ops.deform import triton_kernels
+from pano_kernels.ops.triton_launch import Config, Kernel
+
+
+class Layer(NamedTuple):
+    """A convolution without its picture size. Counts of outputs and slots are per weight group."""
+
+    taps: int
+    kernel_w: int
+    stride_h: int
+    stride_w: int
+    padding_h: int
+    padding_w: int
+    dilation_h: int
+    dilation_w: int
+    wrap: bool
+    groups: int
+    outputs: int
+    slots: int
+    row_length: int
+    segment: int  # padded
+    segments: int
+    segments_per_group: int
+    segments_per_offset: int
+    planar: bool  # whether the packed input is
+    pixels_inner: bool  # whether neighbouring threads take neighbouring pixels, rather than slots
+    half: bool
+    tf32: bool
+    wide: bool
+    small: bool  # too few pixels to fill the GPU with large tiles
+
+
+class Tile(NamedTuple):
+    pixels: int
+    width: int
+    depth: int
+    outputs: int
+    warps: int
+    stages: int = 1
+
+
+def fit(layer: Layer, tiles: Iterable[Tile]) -> list[Config]:
+    """Shrink tiles to the layer; a tensor-core product's least side is 16."""
+
+    def covering(size: int) -> int:
+        return max(16, int(triton.next_power_of_2(size)))
+
+    configs = []
+    for tile in tiles:
+        depth = min(tile.depth, covering(layer.row_length))
+        lanes = min(depth, layer.segment & -layer.segment)
+        outputs = min(tile.outputs, covering(layer.outputs))
+        constants = (tile.pixels, tile.width, depth, lanes, outputs)
+        configs.append(Config(constants, tile.warps, tile.stages))
+    return list(dict.fromkeys(configs))
+
+
+def _forward_tiles(layer: Layer) -> list[Config]:
+    return fit(layer, [Tile(64, 16, 32, 128, 4)])
+
+
+def _data_tiles(layer: Layer) -> list[Config]:
+    return fit(layer, [Tile(64, 16, 32, 64, 8)])
+
+
+def _weight_tiles(layer: Layer) -> list[Config]:
+    return fit(layer, [Tile(32, 16, 32, 128, 4)])
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _pixel_tiles(scalars: tuple[Any, ...], pixels: int, width: int) -> int:
+    batch, _, _, out_height, out_width = scalars[-5:]
+    return int(batch * _blocks(out_height, pixels // width) * _blocks(out_width, width))
+
+
+def _forward_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
+    pixels, width, _, _, outputs = constants
+    return _pixel_tiles(scalars, pixels, width) * layer.groups * _blocks(layer.outputs, outputs)
+
+
+def _data_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
+    pixels, width, depth, lanes, _ = constants
+    if layer.segments_per_offset == 1:
+        owners, slots = layer.groups, layer.slots
+    else:
+        owners, slots = layer.segments // layer.segments_per_offset, layer.taps
+    return _pixel_tiles(scalars, pixels, width) * owners * _blocks(slots, depth // lanes)
+
+
+def _weight_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
+    pixels, width, depth, lanes, outputs = constants
+    programs, copies = scalars[3:5]
+    blocks = layer.groups * _blocks(layer.outputs, outputs)
+    blocks *= _blocks(layer.slots, depth // lanes) * (layer.segment // lanes)
+    shares = copies if programs == 0 else max(1, programs // blocks)
+    return int(blocks * min(shares, _pixel_tiles(scalars, pixels, width)))
+
+
+forward = Kernel(triton_kernels.forward, _forward_tiles, _forward_programs)
+backward_data = Kernel(triton_kernels.backward_data, _data_tiles, _data_programs, ["grad_input"])
+backward_weight = Kernel(
+    triton_kernels.backward_weight, _weight_tiles, _weight_programs, ["grad_weight"]
+)

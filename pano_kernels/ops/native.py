@@ -1,0 +1,102 @@
+"""Loading the compiled modules, and describing tensors to them."""
+
+import functools
+import importlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# In the order of DType in csrc/common/view.h.
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+_PACKAGE = Path(__file__).parent.parent
+_BUILD_RECORD = _PACKAGE / "_build.json"
+
+UNBUILT = (
+    f"{_PACKAGE} is a checkout whose kernels were never built, and it hides any installed copy; "
+    "run `pip install -e .` in it, or start Python in another folder"
+)
+
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+_LARGE_BYTES = 4 * 2**20
+
+View = tuple[int, int, tuple[int, ...]]
+
+
+def is_built() -> bool:
+    """Whether a build has run for this copy, even one that found no compiler."""
+    return _BUILD_RECORD.exists()
+
+
+@functools.cache
+def _import(name: str) -> ModuleType | str:
+    if not is_built():
+        return UNBUILT
+    skipped: dict[str, str] = json.loads(_BUILD_RECORD.read_text())["skipped"]
+    if name in skipped:
+        return f"not built, because {skipped[name]}"
+    try:
+        return importlib.import_module(f"pano_kernels._{name}")
+    except ImportError as error:
+        return f"failed to load: {error}"
+
+
+def load_failure(name: str) -> str | None:
+    """Why the "cpu" or "cuda" module cannot be used, or None if it can."""
+    loaded = _import(name)
+    return loaded if isinstance(loaded, str) else None
+
+
+def module(name: str) -> ModuleType:
+    loaded = _import(name)
+    if isinstance(loaded, str):
+        raise ImportError(f"the {name} kernels are unavailable: {loaded}")
+    return loaded
+
+
+def view(tensor: Tensor | None) -> View | None:
+    """The address, type and strides that a kernel sees. The caller keeps the tensor alive."""
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], tensor.stride()
+
+
+def queue(tensor: Tensor) -> tuple[int, int]:
+    """The device index and the caller's stream on it; zeros for a tensor on no GPU."""
+    if not tensor.is_cuda:
+        return 0, 0
+    index = tensor.get_device()
+    return index, torch._C._cuda_getCurrentRawStream(index)
+
+
+@functools.cache
+def instruction_set() -> str:
+    """The widest that this CPU has, up to $PANO_KERNELS_ISA."""
+    cap = os.environ.get("PANO_KERNELS_ISA") or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"PANO_KERNELS_ISA must be one of {INSTRUCTION_SETS}, got {cap!r}")
+    usable: list[str] = module("cpu").instruction_sets()
+    return usable[: INSTRUCTION_SETS.index(cap) + 1][-1]
+
+
+_first_process = os.getpid()
+
+
+def run_on_cpu(kernel: str, results: Iterable[Tensor | None], *arguments: Any) -> None:
+    """Call a CPU kernel that fills the dense `results`, with its workspace and torch's threads."""
+    kernels = module("cpu")
+    # OpenMP hangs in a forked process if its parent has used it.
+    threads = torch.get_num_threads() if os.getpid() == _first_process else 1
+    call = functools.partial(getattr(kernels, kernel), instruction_set(), *arguments)
+    workspace = torch.empty(call((threads, None)), dtype=torch.float32, device="cpu")
+    for tensor in (*results, workspace):
+        if tensor is not None and tensor.nbytes >= _LARGE_BYTES:
+            kernels.prefer_large_pages(tensor.data_ptr(), tensor.nbytes)
+    call((threads, view(workspace)))

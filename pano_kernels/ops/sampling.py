@@ -1,0 +1,56 @@
+"""Bilinear sampling in plain PyTorch: the definition that every kernel follows.
+
+Whole numbers are pixel centres, and a neighbour outside the map contributes zero. A position is a
+whole `base` plus an `offset`, never added in floating point, so precision does not depend on where
+in the map it lies.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# float32 holds no fractions from here on. Such an offset samples zero, even across the seam.
+FAR = 2.0**23
+
+
+def _neighbours(
+    base: Tensor, offset: Tensor, size: int, wrap: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    near = offset.abs() < FAR
+    whole = torch.where(near, offset.detach().floor(), 0)
+    # NaN is neither near nor far: it reads nothing, and survives in the weights.
+    fraction = torch.where(offset.abs() >= FAR, 0, offset - whole)
+    for step, weight in ((0, 1 - fraction), (1, fraction)):
+        index = base + whole.long() + step
+        if wrap:
+            index = index % size
+        yield index.clamp(0, size - 1), weight, near & (index >= 0) & (index < size)
+
+
+def corners(
+    base_yx: tuple[Tensor, Tensor],
+    offset_yx: tuple[Tensor, Tensor],
+    size_hw: tuple[int, int],
+    wrap: bool,
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield the four neighbours as (flat pixel index, weight, whether it is inside the map)."""
+    height, width = size_hw
+    columns = list(_neighbours(base_yx[1], offset_yx[1], width, wrap))
+    for row, row_weight, row_inside in _neighbours(base_yx[0], offset_yx[0], height, False):
+        for column, column_weight, column_inside in columns:
+            yield row * width + column, row_weight * column_weight, row_inside & column_inside
+
+
+def sample(
+    image: Tensor, base_yx: tuple[Tensor, Tensor], offset_yx: tuple[Tensor, Tensor], wrap: bool
+) -> Tensor:
+    """Sample `image` [..., C, H, W] at positions [..., 1, N], giving [..., C, N]."""
+    pixels = image.flatten(-2)
+    terms = []
+    for index, weight, inside in corners(
+        base_yx, offset_yx, (image.shape[-2], image.shape[-1]), wrap
+    ):
+        values = pixels.gather(-1, index.expand(*pixels.shape[:-1], index.shape[-1]))
+        terms.append(torch.where(inside, values, 0) * weight)
+    return terms[0] + terms[1] + terms[2] + terms[3]

@@ -1,0 +1,82 @@
+"""Argument checks, autocast and memory formats, as every op treats them."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops import native
+
+_FLOAT_DTYPES = (*native.DTYPES, torch.float64)
+
+
+def check_tensor(
+    op: str, name: str, value: object, layout: str, like: Tensor | None = None
+) -> None:
+    """Require a floating-point tensor with the axes of `layout`, on the device of `like`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
+    if value.dim() != layout.count(",") + 1:
+        raise ValueError(f"{op}: {name} must be [{layout}], got shape {list(value.shape)}")
+    if value.dtype not in _FLOAT_DTYPES:
+        raise TypeError(
+            f"{op}: {name} must be float32, float16, bfloat16 or float64, got {value.dtype}"
+        )
+    if like is not None and value.device != like.device:
+        raise ValueError(f"{op}: {name} is on {value.device}, but the input is on {like.device}")
+
+
+def check_same_dtype(op: str, name: str, value: Tensor, like: Tensor) -> None:
+    if value.dtype != like.dtype:
+        raise TypeError(f"{op}: {name} is {value.dtype}, but the input is {like.dtype}")
+
+
+def _autocast(value: object) -> object:
+    if not isinstance(value, Tensor) or value.is_meta or value.dtype not in native.DTYPES:
+        return value
+    device = value.device.type
+    return (
+        value.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else value
+    )
+
+
+def autocast(*operands: Tensor | None) -> tuple[Any, ...]:
+    """Cast the operands of a product as autocast would. Coordinates never come here."""
+    if not torch._C._is_any_autocast_enabled():
+        return operands
+    return tuple(_autocast(operand) for operand in operands)
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Keeps the products inside an op in the type that the op chose."""
+    if tensor.is_meta:
+        return contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of coordinates and sums for data of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def memory_format(tensor: Tensor) -> torch.memory_format:
+    """Channels-last for a map whose channels vary fastest, slices of one included."""
+    if tensor.dim() == 4 and 0 < tensor.stride(1) < tensor.stride(3) and not tensor.is_contiguous():
+        return torch.channels_last
+    return torch.contiguous_format
+
+
+def empty_like(tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """An unfilled dense tensor with the type, device and memory format of `tensor`."""
+    return torch.empty(
+        tensor.shape if shape is None else shape,
+        dtype=tensor.dtype,
+        device=tensor.device,
+        memory_format=memory_format(tensor),
+    )
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor itself if contiguous or channels-last, else a copy in the nearer of the two."""
+    return tensor.contiguous(memory_format=memory_format(tensor))

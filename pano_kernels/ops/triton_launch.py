@@ -1,0 +1,175 @@
+"""Launching Triton kernels: tuned once per layer, then called without Triton's dispatch."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pano_kernels.ops import backends
+
+_INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
+_MOST_REMEMBERED_LAUNCHES = 4096
+
+
+class Config(NamedTuple):
+    """Values for a kernel's constants after LAYER, in their order, and how to compile it."""
+
+    constants: tuple[int, ...]
+    warps: int = 4
+    stages: int = 1
+
+
+@triton.jit
+def product(left, right, total, TF32: tl.constexpr):
+    """total + left @ right on tensor cores, with float32 sums.
+
+    Unless TF32 is allowed, float32 operands are split in two and multiplied three times, which
+    keeps float32's accuracy.
+    """
+    if _INTERPRETED:  # whose bfloat16 products are wrong
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    if left.dtype == tl.float32 and not TF32:
+        total = tl.dot(left, right, total, input_precision="tf32x3")
+    else:
+        total = tl.dot(left, right, total, input_precision="tf32")
+    return total
+
+
+@triton.jit
+def _move(values, PURE: tl.constexpr):
+    if not _INTERPRETED:
+        bits: tl.constexpr = values.dtype.primitive_bitwidth
+        if bits == 64:
+            values = tl.inline_asm_elementwise(
+                "mov.b64 $0, $1;", "=l,l", [values], values.dtype, PURE, 1
+            )
+        else:
+            values = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=r,r", [values], values.dtype, PURE, 32 // bits
+            )
+    return values
+
+
+@triton.jit
+def opaque(indices):
+    """The indices, with what Triton knew of their alignment and order forgotten. Costs nothing."""
+    return _move(indices, True)
+
+
+@triton.jit
+def enter_product(values):
+    """The values, converted to a product's layout here, once, rather than at each of their loads."""
+    return _move(values, False)
+
+
+def allows_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def needs_wide_indices(*maps: Tensor | None) -> bool:
+    """Whether an address within one batch entry can pass 32 bits."""
+    return any(
+        sum(size * stride for size, stride in zip(each.shape[1:], each.stride()[1:])) >= 2**31
+        for each in maps
+        if each is not None and each.untyped_storage().nbytes() >= 2**30
+    )
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 2
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _time(run: Callable[[], None], quantiles: Sequence[float]) -> Any:
+    return triton.testing.do_bench(run, warmup=2, rep=10, quantiles=quantiles)
+
+
+class Kernel:
+    """A Triton kernel whose parameters are tensors, scalars, LAYER, then tuned constants.
+
+    LAYER is a named tuple of compile-time facts that holds no picture size. `candidates(layer)`
+    gives the configurations to time, the safest first, and `programs(layer, scalars, *constants)`
+    the size of the grid. Tensors named in `accumulates` must arrive as zeros.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        candidates: Callable[[Any], Sequence[Config]],
+        programs: Callable[..., int],
+        accumulates: Sequence[str] = (),
+    ) -> None:
+        self.function = function
+        self.candidates = candidates
+        self._programs = programs
+        self._accumulates = accumulates
+        self._constant_names = function.arg_names[function.arg_names.index("LAYER") + 1 :]
+        self._tuners: dict[Hashable, Any] = {}
+        self._launches: dict[Hashable, tuple[Callable[..., None], tuple[int, ...]]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(
+        self, tensors: Sequence[Tensor | None], scalars: tuple[Any, ...], layer: Hashable
+    ) -> None:
+        first = tensors[0]
+        device = first.get_device() if first is not None and first.is_cuda else None
+        reproducible = torch.are_deterministic_algorithms_enabled()
+        kinds = [each if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
+        key = (layer, scalars, device, reproducible, *kinds)
+        if known := self._launches.get(key):
+            launch, constants = known
+            launch(*tensors, *scalars, layer, *constants)
+            return
+        # Timing synchronises, which a capture forbids, and its choice changes the order of sums.
+        capturing = device is not None and torch.cuda.is_current_stream_capturing()
+        configs = tuple(self.configs(layer))
+        if device is None or capturing or reproducible:
+            configs = configs[:1]
+        with self._lock:
+            compiled, constants = self._tune_and_run(tensors, scalars, layer, configs)
+        if device is not None and not capturing and not _INTERPRETED.value:
+            if len(self._launches) >= _MOST_REMEMBERED_LAUNCHES:
+                self._launches.clear()
+            grid = (self._programs(layer, scalars, *constants), 1, 1)
+            self._launches[key] = compiled[grid], constants
+
+    def configs(self, layer: Hashable) -> Sequence[Config]:
+        return self.candidates(layer)
+
+    def as_triton(self, config: Config) -> Any:
+        constants = dict(zip(self._constant_names, config.constants, strict=True))
+        return triton.Config(constants, num_warps=config.warps, num_stages=config.stages)
+
+    def _tune_and_run(
+        self,
+        tensors: Sequence[Tensor | None],
+        scalars: tuple[Any, ...],
+        layer: Hashable,
+        configs: tuple[Config, ...],
+    ) -> tuple[Any, tuple[int, ...]]:
+        given = dict(zip(self.function.arg_names, tensors))
+        zeroed = tuple(name for name in self._accumulates if given[name] is not None)
+        if (tuner := self._tuners.get((configs, zeroed))) is None:
+            tuner = self._tuners[configs, zeroed] = triton.autotune(
+                [self.as_triton(config) for config in configs],
+                key=["LAYER"],
+                reset_to_zero=zeroed,
+                do_bench=_time,
+                cache_results=True,
+            )(self.function)
+
+        def constants(values: dict[str, Any]) -> tuple[int, ...]:
+            return tuple(values[name] for name in self._constant_names)
+
+        def grid(values: dict[str, Any]) -> tuple[int]:
+            return (self._programs(layer, scalars, *constants(values)),)
+
+        compiled = tuner[grid](*tensors, *scalars, layer)
+        return compiled, constants(tuner.best_config.kwargs)

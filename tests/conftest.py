@@ -1,0 +1,83 @@
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import pano_kernels as pk
+from pano_kernels.ops import native
+
+TARGETS = ("reference", "cpu-baseline", "cpu-avx2", "cpu-avx512", "cuda", "triton")
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    @property
+    def emulated(self):
+        return self.name in ("cuda", "triton") and self.device == "cpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--native-modules", help="a folder of _cpu.so or _cuda.so to test instead")
+    parser.addoption("--backends", help=f"test only these, comma-separated, of {TARGETS}")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--native-modules"):
+        pk.__path__.insert(0, folder)
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("--backends"):
+        prefixes = tuple(wanted.split(","))
+        items[:] = [item for item in items if _target(item).startswith(prefixes)]
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def _target(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("backend") or ""
+
+
+@pytest.fixture(params=TARGETS)
+def backend(request, monkeypatch):
+    """Runs the test under each backend, on a GPU where there is one and the backend uses it."""
+    name, _, instruction_set = request.param.partition("-")
+    device = "cuda" if name in ("cuda", "triton") and torch.cuda.is_available() else "cpu"
+    if reason := pk.backend_status(device)[name]:
+        covered = name == "cuda" and device == "cpu"
+        pytest.skip("no GPU; tests/native runs this on the shim" if covered else reason)
+    if instruction_set:
+        if instruction_set not in native.module("cpu").instruction_sets():
+            pytest.skip(f"this CPU lacks {instruction_set}")
+        monkeypatch.setattr(native, "instruction_set", lambda: instruction_set)
+    if name == "triton" and not request.node.get_closest_marker("tuned"):
+        from pano_kernels.ops.triton_launch import Kernel
+
+        # Compiling every configuration for every test takes too long; test_triton.py has them all.
+        monkeypatch.setattr(Kernel, "configs", lambda self, layer: self.candidates(layer)[:1])
+    with pk.use_backend(name):
+        yield Backend(name, device)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder that holds oracle/ and data/."""
+    folder = os.environ.get("PANO_TEST_DATA")
+    if not folder:
+        pytest.skip("set PANO_TEST_DATA to the folder that holds oracle/ and data/")
+    return Path(folder)

@@ -1,0 +1,40 @@
+"""Tensors past 2^31 elements. Run with `pytest -m huge`; needs about 14 GB."""
+
+import pytest
+import torch
+
+from support import compare
+from support.deform import Conv
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("backend", ["cpu-avx2", "cuda", "triton"], indirect=True)
+@pytest.mark.parametrize("offset_groups", [1, 16])
+def test_the_far_corner_of_a_huge_picture(backend, offset_groups):
+    if backend.emulated:
+        pytest.skip("too slow without a GPU")
+    side, stride = 11_600, 1_159
+    small = Conv(16, 8, (8, 8), (1, 1), (8, 8), (0, 0), offset_groups=offset_groups, batch=1)
+    operands = {name: each.half() for name, each in small.operands().items()}
+    operands["offset"] = operands["offset"].abs().clamp(max=6)
+    expected = compare.with_gradients(small.oracle, operands, dtype=torch.float64)
+
+    # The last output reads the 8x8 patch; the others read zeros.
+    layout = torch.channels_last if offset_groups == 1 else torch.contiguous_format
+    input = torch.empty(
+        1, 16, side, side, dtype=torch.half, device=backend.device, memory_format=layout
+    )
+    assert input.numel() > 2**31
+    patch = (..., slice(10 * stride, 10 * stride + 8), slice(10 * stride, 10 * stride + 8))
+    big = Conv(**{**vars(small), "stride": (stride, stride)})
+
+    def ours(input_patch, offset, mask, **others):
+        picture = input.zero_().detach()
+        picture[patch] = input_patch
+        grid = (-1, -1, 11, 11)
+        offset, mask = offset.expand(grid).contiguous(), mask.expand(grid).contiguous()
+        return big.ours(input=picture, offset=offset, mask=mask, **others)[..., -1:, -1:]
+
+    operands["input_patch"], expected["input_patch"] = operands.pop("input"), expected["input"]
+    for name, tensor in compare.with_gradients(ours, operands, backend.device).items():
+        compare.assert_close(tensor, expected[name], name=name)

@@ -1,0 +1,83 @@
+// Enough of CUDA to run our kernels and their launch code on a CPU, for tests only.
+//
+// Each CUDA thread is a fiber, and blocks run one after another. A warp runs alone until all of it
+// waits at a barrier, and the order of threads flips from block to block, so a missing barrier
+// reads stale shared memory. Races between blocks, tensor cores and timing are not modelled.
+#pragma once
+
+#include <math.h>
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(threads)
+
+struct dim3 {
+  unsigned x;
+  dim3(unsigned size = 1) : x(size) {}
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+extern dim3 threadIdx, blockIdx, gridDim;
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorDivergentBarrier };
+typedef void* cudaStream_t;
+struct cudaFuncAttributes {};
+
+namespace shim {
+
+cudaError_t run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+unsigned exchange(unsigned value, unsigned lane_mask);
+
+template <class To, class From>
+To bit_cast(From value) {
+  To result;
+  std::memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+}  // namespace shim
+
+template <class Arguments>
+cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, void** arguments,
+                             size_t, cudaStream_t) {
+  return shim::run_grid(grid.x, block.x, [&] { kernel(*static_cast<Arguments*>(arguments[0])); });
+}
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorDivergentBarrier ? "divergent barrier" : "invalid configuration";
+}
+
+using std::max;
+using std::min;
+
+void __syncthreads();
+void __syncwarp();
+inline float __uint_as_float(unsigned bits) { return shim::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return shim::bit_cast<unsigned>(value); }
+inline float __shfl_xor_sync(unsigned, float value, int lane_mask) {
+  return __uint_as_float(shim::exchange(__float_as_uint(value), lane_mask));
+}
+inline void atomicAdd(float* target, float value) { *target += value; }
+template <class T>
+T __ldg(const T* source) {
+  return *source;
+}
+
+inline float half_bits_to_float(unsigned short bits) { return shim::bit_cast<_Float16>(bits); }
+inline unsigned short float_to_half_bits(float value) {
+  return shim::bit_cast<unsigned short>(_Float16(value));
+}

@@ -1,0 +1,61 @@
+"""Builds the native modules under sanitizers, the CUDA one on the shim, and runs tests on them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import build_native
+
+ROOT = Path(__file__).resolve().parents[2]
+SHIM = ROOT / "tests" / "shim"
+FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+COMPILER = ["g++"]
+
+
+def build_cpu(folder):
+    build_native.build_cpu(COMPILER, folder / "_cpu.so", folder / "cpu", FLAGS)
+
+
+def build_shim(folder, edited_headers=None):
+    """`edited_headers` is a folder whose files stand in for those of csrc/."""
+    command = build_native.host_command(COMPILER, [*FLAGS, f"-I{SHIM}"])
+    device = [*command, "-fno-strict-aliasing", "-include", "cuda_runtime.h", "-x", "c++"]
+    units = [
+        build_native.Unit("fibers", SHIM / "fibers.cpp", command),
+        build_native.binding(
+            "cuda", command, PANO_DEVICE_TYPE="cpu", PANO_ARCHITECTURES="the shim"
+        ),
+    ]
+    for source in build_native.cuda_sources():
+        edited = edited_headers and (edited_headers / "cuda" / f"{source.stem}.cuh").exists()
+        flags = ["-iquote", str(edited_headers)] if edited else []
+        units.append(build_native.Unit(source.stem, source, [*device, *flags]))
+    build_native.link(units, [*COMPILER, *FLAGS], folder / "_cuda.so", folder / "cuda")
+
+
+def run_tests(folder, *arguments):
+    """Run pytest with the modules in `folder` in place of the installed ones."""
+    runtimes = [
+        subprocess.check_output([*COMPILER, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # Python never frees everything, and with a GPU in sight the suite would not use the shim.
+    environment = {
+        **os.environ,
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "--capture=sys",
+        "-p",
+        "no:cacheprovider",
+    ]
+    command += [f"--native-modules={folder}", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
