@@ -9,10 +9,15 @@ inline void from_python(pybind11::handle source, Queue& queue) {
   queue.stream = reinterpret_cast<void*>(stream);
 }
 
+inline void from_python(pybind11::handle source, ChannelCopy& copy) {
+  unpack(source, copy.target, copy.source, copy.batch, copy.pixels, copy.runs, copy.target_run,
+         copy.source_run);
+}
+
 inline void from_python(pybind11::handle source, DeformTile& tile) {
   View columns;
   unpack(source, tile.geometry, tile.first_y, tile.first_x, tile.segment, tile.padded_segment,
-         tile.planar, tile.input, tile.offset, tile.mask, columns);
+         tile.planar, tile.group_columns, tile.input, tile.offset, tile.mask, columns);
   tile.columns = static_cast<float*>(columns.data);
 }
 
@@ -26,6 +31,7 @@ inline void from_python(pybind11::handle source, DeformTileGradients& gradients)
 }  // namespace pano::cuda
 
 PANO_ARGUMENT(pano::cuda::Queue);
+PANO_ARGUMENT(pano::cuda::ChannelCopy);
 PANO_ARGUMENT(pano::cuda::DeformTile);
 PANO_ARGUMENT(pano::cuda::DeformTileGradients);
 
@@ -35,6 +41,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("probe", &pano::cuda::probe);
   // A launch waits when the GPU's queue is full.
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
+  module.def("copy_channels", &pano::cuda::copy_channels, unlocked);
   module.def("deform_sample", &pano::cuda::deform_sample, unlocked);
   module.def("deform_scatter", &pano::cuda::deform_scatter, unlocked);
 }

@@ -14,6 +14,16 @@ struct Queue {
 // Null if this build's kernels run on `device`, else CUDA's reason.
 const char* probe(int device);
 
+// Copies between dense maps of any type and either format, cutting or zero-padding each of `runs`
+// runs of channels.
+struct ChannelCopy {
+  View target, source;
+  Index batch, pixels;
+  int runs, target_run, source_run;
+};
+
+void copy_channels(const ChannelCopy& copy, Queue queue);
+
 // A box of output pixels, and the float32 matrix that holds a row of samples for each.
 struct DeformTile {
   DeformGeometry geometry;  // with the box's batch, out_height and out_width
@@ -21,6 +31,7 @@ struct DeformTile {
   int segment;         // channels that share a weight group and an offset group...
   int padded_segment;  // ...and their room in the packed input and in a row
   bool planar;         // the input is [B, C, H, W], not packed, and the matrix is transposed
+  int group_columns;   // a weight group's samples, then any columns that the kernels leave alone
   View input, offset, mask;
   float* columns;
 };

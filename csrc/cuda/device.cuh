@@ -32,10 +32,23 @@ PANO_INLINE unsigned short float_to_bfloat_bits(float value) {
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-PANO_INLINE float load(const View& view, Index place) {
-  if (view.dtype == kFloat32) return static_cast<const float*>(view.data)[place];
-  return view.dtype == kFloat16 ? widen(static_cast<const Float16*>(view.data)[place])
-                                : widen(static_cast<const BFloat16*>(view.data)[place]);
+// Loads the wanted ones of N values, all in flight together; the others become zero.
+template <class T, int N>
+PANO_INLINE void load_as(const void* data, const Index* places, const bool* wanted, float* values) {
+  T loaded[N] = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (wanted[i]) loaded[i] = static_cast<const T*>(data)[places[i]];
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = widen(loaded[i]);
+}
+
+template <int N>
+PANO_INLINE void load(const View& view, const Index* places, const bool* wanted, float* values) {
+  if (view.dtype == kFloat32) return load_as<float, N>(view.data, places, wanted, values);
+  if (view.dtype == kFloat16) return load_as<Float16, N>(view.data, places, wanted, values);
+  load_as<BFloat16, N>(view.data, places, wanted, values);
 }
 
 PANO_INLINE void store(const View& view, Index place, float value) {
@@ -46,6 +59,9 @@ PANO_INLINE void store(const View& view, Index place, float value) {
         view.dtype == kFloat16 ? float_to_half_bits(value) : float_to_bfloat_bits(value);
   }
 }
+
+// Whether a map's pixels lie closer together than its channels.
+PANO_INLINE bool pixels_inner(const View& view) { return view.stride[3] <= view.stride[1]; }
 
 // N values that move in one instruction.
 template <class T, int N>

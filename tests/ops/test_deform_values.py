@@ -14,6 +14,12 @@ from support.deform import KINDS, Conv, mlp, random_conv
 kinds = pytest.mark.parametrize("conv", KINDS.values(), ids=KINDS)
 
 
+@kinds
+def test_smallest_of_each_kind(backend, conv):
+    """What compute-sanitizer runs."""
+    conv.check(backend)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_geometries(backend, seed):
     conv = random_conv(seed)

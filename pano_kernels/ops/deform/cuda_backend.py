@@ -15,15 +15,16 @@ from pano_kernels.ops.deform import packing, shared_gradients
 from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 
 TILE_BYTES = 64 * 2**20
+_ALIGNED_COLUMNS = 4
 
 Box = tuple[slice, slice, slice, slice]
 
 
 def _copy_channels(target: Tensor, source: Tensor, runs: int) -> None:
-    target, source = target.unflatten(1, (runs, -1)), source.unflatten(1, (runs, -1))
-    if target.shape[2] > source.shape[2]:
-        target = target.zero_()[:, :, : source.shape[2]]
-    target.copy_(source[:, :, : target.shape[2]])
+    batch, channels, height, width = source.shape
+    views = native.view(target.flatten(2)), native.view(source.flatten(2))
+    sizes = batch, height * width, runs, target.shape[1] // runs, channels // runs
+    native.module("cuda").copy_channels((*views, *sizes), native.queue(source))
 
 
 def _boxes(g: Geometry, pixel_bytes: int) -> Iterator[Box]:
@@ -46,20 +47,26 @@ class _Tile(NamedTuple):
 
 
 def _tiles(
-    g: Geometry, packed: Tensor, offset: Tensor, mask: Tensor | None, planar: bool
+    g: Geometry, packed: Tensor, offset: Tensor, mask: Tensor | None, planar: bool, spare: int = 0
 ) -> Iterator[_Tile]:
-    depth, buffer = packed.shape[1] * g.taps, None
-    for box in _boxes(g, 4 * (depth + g.out_channels)):
+    """Each box with room for its samples, followed in each group by `spare` columns of ones."""
+    depth = packed.shape[1] // g.groups * g.taps
+    flat = columns = None
+    for box in _boxes(g, 4 * (g.groups * (depth + spare) + g.out_channels)):
         offsets = offset[box]
         batch, _, height, width = offsets.shape
         pixels = batch * height * width
-        if buffer is None:  # The first box is the largest.
-            buffer = torch.empty(pixels * depth, dtype=torch.float32, device=packed.device)
-        columns = _by_group(buffer[: pixels * depth], g.groups, pixels, planar)
+        if columns is None or columns.shape[1] != pixels:
+            size = pixels * g.groups * (depth + spare)
+            if flat is None:  # The first box is the largest.
+                flat = packed.new_empty(size, dtype=torch.float32)
+            columns = _by_group(flat[:size], g.groups, pixels, planar)
+            if spare:
+                columns[..., depth:] = 1
         description = (
             g._replace(batch=batch, out_height=height, out_width=width),
-            box[2].start, box[3].start, g.segment, packing.padded_segment(g), planar,
-            native.view(packed[box[0]]), native.view(offsets), _view(mask, box), native.view(buffer),
+            box[2].start, box[3].start, g.segment, packing.padded_segment(g), planar, depth + spare,
+            native.view(packed[box[0]]), native.view(offsets), _view(mask, box), native.view(columns),
         )  # fmt: skip
         yield _Tile(box, columns, description)
 
@@ -75,16 +82,25 @@ def _by_group(flat: Tensor, groups: int, pixels: int, planar: bool) -> Tensor:
     return flat.view(pixels, groups, -1).transpose(0, 1)
 
 
-def _scratch_like(part: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """Float32 room for a box of outputs, seen as a map and as [groups, pixels, channels]."""
+def _as_matrix(part: Tensor, groups: int) -> tuple[Tensor, Tensor | None]:
+    """A box of outputs as float32 [groups, pixels, channels].
+
+    Where no view of it is such, this is fresh memory, which is also returned as a map to copy.
+    """
     batch, channels, height, width = part.shape
     planar = part.stride(3) <= part.stride(1)
-    flat = torch.empty(part.numel(), dtype=torch.float32, device=part.device)
+    if part.dtype == torch.float32:
+        if planar and batch == 1 and part[0, 0].is_contiguous() and part.stride(1) >= height * width:
+            return part.view(groups, -1, height * width).mT, None
+        if part.is_contiguous(memory_format=torch.channels_last):
+            flat = part.permute(0, 2, 3, 1).view(-1)
+            return _by_group(flat, groups, batch * height * width, False), None
+    flat = part.new_empty(part.numel(), dtype=torch.float32)
     if planar:
         as_map = flat.view(channels, batch, height, width).transpose(0, 1)
     else:
         as_map = flat.view(batch, height, width, channels).permute(0, 3, 1, 2)
-    return as_map, _by_group(flat, groups, batch * height * width, planar)
+    return _by_group(flat, groups, batch * height * width, planar), as_map
 
 
 def _rows(packed_weight: Tensor, g: Geometry) -> Tensor:
@@ -104,16 +120,18 @@ def forward(
     g = describe(input, offset, weight, window, wrap)
     planar = packing.is_planar(g, offset)
     packed = packing.pack(input, g, _copy_channels, planar)
-    matrix = _rows(packing.pack(weight, g, _copy_channels), g).float().mT
-    for tile in _tiles(g, packed, offset, mask, planar):
+    matrix, spare = _rows(packing.pack(weight, g, _copy_channels), g).float(), 0
+    if bias is not None:
+        # The product adds the bias, through a column of ones, and so saves a pass over the output.
+        spare = _ALIGNED_COLUMNS
+        zeros = matrix.new_zeros(*matrix.shape[:2], spare - 1)
+        matrix = torch.cat([matrix, bias.reshape(g.groups, -1, 1), zeros], 2)
+    for tile in _tiles(g, packed, offset, mask, planar, spare):
         native.module("cuda").deform_sample(tile.description, native.queue(input))
-        part = output[tile.box]
-        as_map, as_matrix = _scratch_like(part, g.groups)
-        torch.bmm(tile.columns, matrix, out=as_matrix)
-        if bias is None:
-            part.copy_(as_map)
-        else:
-            torch.add(as_map, bias.view(-1, 1, 1), out=part)
+        result, as_map = _as_matrix(output[tile.box], g.groups)
+        torch.bmm(tile.columns, matrix.mT, out=result)
+        if as_map is not None:
+            output[tile.box] = as_map
 
 
 def backward(
@@ -144,8 +162,9 @@ def backward(
     vector_atomics = has_vector_atomics(input.device)
 
     for tile in _tiles(g, packed, offset, mask, planar):
-        as_map, upstream = _scratch_like(grad_output[tile.box], g.groups)
-        as_map.copy_(grad_output[tile.box])
+        upstream, as_map = _as_matrix(grad_output[tile.box], g.groups)
+        if as_map is not None:
+            as_map.copy_(grad_output[tile.box])
         if scatters:
             torch.bmm(upstream, matrix, out=tile.columns)
             sums = None if input_sums is None else native.view(input_sums[tile.box[0]])

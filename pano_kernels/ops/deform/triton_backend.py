@@ -37,6 +37,8 @@ def _layer(
         segments_per_group=segments // g.groups,
         segments_per_offset=segments // g.offset_groups,
         planar=planar,
+        planar_sums=g.channels == g.offset_groups,
+        paired=g.channels == g.offset_groups or segments * segment <= 4,
         pixels_inner=pixels_inner,
         half=half,
         tf32=tf32,
@@ -104,7 +106,7 @@ def backward(
 
     if moves or grads.input is not None:
         matrix = packing.pack(weight, g, copy_channels)
-        sums = None if grads.input is None else packing.accumulator(grads.input, g, layer.planar)
+        sums = None if grads.input is None else packing.accumulator(grads.input, g, layer.planar_sums)
         triton_tuning.backward_data(
             (packed, offset, mask, matrix, grad_output, sums, grads.offset, grads.mask),
             (*strides, *_strides(grads.offset, grads.mask), *_sizes(g)),

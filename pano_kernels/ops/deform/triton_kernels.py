@@ -12,6 +12,7 @@ from pano_kernels.ops.deform.triton_sampling import (
     address,
     as_tile,
     corner_weights,
+    element,
     entry_lanes,
     locate,
     offset_channel,
@@ -81,7 +82,7 @@ def forward(
     pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
     rows = tile_pixels(tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
 
-    total = tl.zeros((PIXELS, OUTPUTS), tl.float32)
+    total = tl.zeros((OUTPUTS, PIXELS) if LAYER.flip else (PIXELS, OUTPUTS), tl.float32)
     for first_slot in range(0, LAYER.slots, SLOTS):
         tap, segment, slot_live = _group_slots(group, first_slot + slot, LAYER)
         where = locate(
@@ -96,8 +97,29 @@ def forward(
                 other=0.0,
             )
             lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
-            total = product(sample(lanes, where, PIXELS, LAYER), weights, total, LAYER.tf32)
+            samples = sample(lanes, where, segment, height, width, PIXELS, LAYER)
+            if LAYER.tf32 >= 4:
+                lows = tl.load(
+                    weight + (LAYER.groups * LAYER.outputs + channel[None, :]) * LAYER.row_length + column[:, None],
+                    channel_live[None, :] & column_live[:, None],
+                    other=0.0,
+                )
+                high = (samples.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+                if LAYER.flip:
+                    part = tl.dot(tl.trans(weights), tl.trans(samples - high), input_precision="tf32")
+                    part = tl.dot(tl.trans(lows), tl.trans(high), part, input_precision="tf32")
+                    total += opaque(tl.dot(tl.trans(weights), tl.trans(high), part, input_precision="tf32"))
+                else:
+                    part = tl.dot(samples - high, weights, input_precision="tf32")
+                    part = tl.dot(high, lows, part, input_precision="tf32")
+                    total += opaque(tl.dot(high, weights, part, input_precision="tf32"))
+            elif LAYER.flip:
+                total = product(tl.trans(weights), tl.trans(samples), total, LAYER.tf32)
+            else:
+                total = product(samples, weights, total, LAYER.tf32)
 
+    if LAYER.flip:
+        total = tl.trans(total)
     if bias is not None:
         total += tl.load(bias + channel, channel_live, other=0.0).to(tl.float32)[None, :]
     pointers, live = _output_tile(output, output_strides, rows, channel, channel_live)
@@ -125,10 +147,38 @@ def _sample_gradients(
 
 
 @triton.jit
-def _corner_product(upstream, lanes, where, CORNER: tl.constexpr):
-    places, inside = where[0][CORNER][:, None, None], where[1][CORNER][:, None, None]
-    values = tl.load(lanes[None, :, :] + places, inside, other=0.0)
+def _corner_product(
+    upstream, lanes, where, segment, height, width, CORNER: tl.constexpr, LAYER: tl.constexpr
+):
+    index = element(where[0][CORNER], segment, height, width, LAYER.planar, LAYER)
+    inside = where[1][CORNER][:, None, None]
+    values = tl.load(lanes[None, :, :] + index[:, None, None], inside, other=0.0)
     return tl.sum(tl.sum(upstream * values.to(tl.float32), 2), 1)
+
+
+@triton.jit
+def _scatter(sums, upstream, where, segment, height, width, LAYER: tl.constexpr):
+    """Adds each corner's share of the gradient to the input's."""
+    places, inside, shares = where[0], where[1], corner_weights(where)
+    for left in tl.static_range(0, 4, 2):
+        first = element(places[left], segment, height, width, LAYER.planar_sums, LAYER)
+        second = element(places[left + 1], segment, height, width, LAYER.planar_sums, LAYER)
+        first_share = upstream * shares[left][:, None, None]
+        second_share = upstream * shares[left + 1][:, None, None]
+        if LAYER.paired:
+            # Atomics cost by the 32-byte sector, which a row's corners share if one warp adds both.
+            index = tl.interleave(
+                tl.where(inside[left], first, -LAYER.segment),
+                tl.where(inside[left + 1], second, -LAYER.segment),
+            )
+            index = (index // LAYER.segment * LAYER.segment)[:, None]
+            share = tl.permute(tl.join(first_share, second_share), (0, 3, 1, 2))
+            share = tl.reshape(share, (index.shape[0], LAYER.segment))
+            tl.atomic_add(sums + index, share, index >= 0, "relaxed")
+        else:
+            first, second = sums[None] + first[:, None, None], sums[None] + second[:, None, None]
+            tl.atomic_add(first, first_share, inside[left][:, None, None], "relaxed")
+            tl.atomic_add(second, second_share, inside[left + 1][:, None, None], "relaxed")
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -164,8 +214,7 @@ def backward_data(
         offset, offset_strides, mask, mask_strides, height, width,
         pixels, tap, segment, slot_live, LAYER,
     )  # fmt: skip
-    places, inside, fy, fx, scale = where
-    shares = corner_weights(where)
+    _, _, fy, fx, scale = where
 
     # Each corner's product with the gradient, summed over channels.
     top_left, top_right = tl.zeros_like(fy), tl.zeros_like(fy)
@@ -190,19 +239,13 @@ def backward_data(
             lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
             # Four lanes a thread, as in the float32 atomics, so that both share one layout.
             lanes += 4 * opaque(tl.zeros((1, 1), tl.int32))
-            top_left += _corner_product(upstream, lanes, where, 0)
-            top_right += _corner_product(upstream, lanes, where, 1)
-            bottom_left += _corner_product(upstream, lanes, where, 2)
-            bottom_right += _corner_product(upstream, lanes, where, 3)
+            top_left += _corner_product(upstream, lanes, where, segment, height, width, 0, LAYER)
+            top_right += _corner_product(upstream, lanes, where, segment, height, width, 1, LAYER)
+            bottom_left += _corner_product(upstream, lanes, where, segment, height, width, 2, LAYER)
+            bottom_right += _corner_product(upstream, lanes, where, segment, height, width, 3, LAYER)
         if grad_input is not None:
             sums = entry_lanes(grad_input, pixels[0], height, width, chunk, LANES, LAYER)
-            for each in tl.static_range(4):
-                tl.atomic_add(
-                    sums[None, :, :] + places[each][:, None, None],
-                    upstream * shares[each][:, None, None],
-                    inside[each][:, None, None],
-                    "relaxed",
-                )
+            _scatter(sums, upstream, where, segment, height, width, LAYER)
 
     top_slope, bottom_slope = top_right - top_left, bottom_right - bottom_left
     top, bottom = top_left + fx * top_slope, bottom_left + fx * bottom_slope
@@ -258,7 +301,8 @@ def backward_weight(
         pointers, live = _output_tile(grad_output, grad_strides, rows, channel, channel_live)
         upstream = tl.trans(tl.load(pointers, live, other=0.0))
         lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
-        total = product(upstream, sample(lanes, where, PIXELS, LAYER), total, LAYER.tf32)
+        samples = sample(lanes, where, segment, height, width, PIXELS, LAYER)
+        total = product(upstream, samples, total, LAYER.tf32)
 
     column, column_live = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
     row = (share % copies).to(tl.int64) * (LAYER.groups * LAYER.outputs) + channel

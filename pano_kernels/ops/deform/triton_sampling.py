@@ -119,8 +119,7 @@ def locate(
 ):  # fmt: skip
     """Where the slots of a tile sample: (places, inside, fraction_y, fraction_x, mask value).
 
-    `places` and `inside` hold the four corners, row by row; a place is that of the segment's first
-    channel within the packed batch entry.
+    `places`, which are pixel numbers, and `inside` hold the four corners, row by row.
     """
     _, y, x, live = pixels
     live &= slot_live
@@ -138,14 +137,8 @@ def locate(
     left, right, left_inside, right_inside, fraction_x = _neighbours(
         column, dx, width, live, LAYER.wrap
     )
-    if LAYER.planar:
-        step: tl.constexpr = 1
-        upper = (widen(segment, LAYER) * height + top) * width
-    else:
-        step: tl.constexpr = LAYER.segments * LAYER.segment
-        upper = top * width * step + segment * LAYER.segment
-    lower = upper + width * step
-    places = upper + left * step, upper + right * step, lower + left * step, lower + right * step
+    upper, lower = top * width, (top + 1) * width
+    places = upper + left, upper + right, lower + left, lower + right
     inside = (
         top_inside & left_inside,
         top_inside & right_inside,
@@ -156,8 +149,18 @@ def locate(
 
 
 @triton.jit
+def element(place, segment, height, width, PLANAR: tl.constexpr, LAYER: tl.constexpr):
+    """Where a segment of a pixel starts within a packed batch entry."""
+    if PLANAR:
+        index = widen(segment, LAYER) * height * width + place
+    else:
+        index = (widen(place, LAYER) * LAYER.segments + segment) * LAYER.segment
+    return index
+
+
+@triton.jit
 def entry_lanes(packed, entry, height, width, chunk, LANES: tl.constexpr, LAYER: tl.constexpr):
-    """Pointers [1, lanes] to add places to."""
+    """Pointers [1, lanes] to add elements to."""
     start = packed + entry * height * width * (LAYER.segments * LAYER.segment) + chunk * LANES
     return start + tl.arange(0, LANES)[None, :]
 
@@ -170,11 +173,12 @@ def corner_weights(where):
 
 
 @triton.jit
-def sample(lanes, where, PIXELS: tl.constexpr, LAYER: tl.constexpr):
+def sample(lanes, where, segment, height, width, PIXELS: tl.constexpr, LAYER: tl.constexpr):
     """The masked samples as a [pixels, slots * lanes] matrix of the input's type."""
     places, inside, weights = where[0], where[1], corner_weights(where)
     total = 0.0
     for each in tl.static_range(4):
-        values = tl.load(lanes + places[each][:, None], inside[each][:, None], other=0.0)
+        index = element(places[each], segment, height, width, LAYER.planar, LAYER)
+        values = tl.load(lanes + index[:, None], inside[each][:, None], other=0.0)
         total += values.to(tl.float32) * weights[each][:, None]
     return as_matrix(total.to(lanes.dtype.element_ty), PIXELS, LAYER)

@@ -30,11 +30,14 @@ class Layer(NamedTuple):
     segments_per_group: int
     segments_per_offset: int
     planar: bool  # whether the packed input is
+    planar_sums: bool  # whether its gradient is
+    paired: bool  # whether a row's two corners adjoin there
     pixels_inner: bool  # whether neighbouring threads take neighbouring pixels, rather than slots
     half: bool
     tf32: bool
     wide: bool
     small: bool  # too few pixels to fill the GPU with large tiles
+    flip: bool = False
 
 
 class Tile(NamedTuple):
@@ -62,16 +65,45 @@ def fit(layer: Layer, tiles: Iterable[Tile]) -> list[Config]:
     return list(dict.fromkeys(configs))
 
 
+def _is_narrow(layer: Layer) -> bool:
+    """Whether a sample has so few channels that locating it costs more than multiplying it."""
+    return layer.segment < 16
+
+
+# The tiles below were the fastest of several hundred on an H100.
 def _forward_tiles(layer: Layer) -> list[Config]:
-    return fit(layer, [Tile(64, 16, 32, 128, 4)])
+    if _is_narrow(layer):
+        tiles = [Tile(32, 8, 16, 128, 4), Tile(64, 16, 16, 128, 4), Tile(32, 8, 32, 128, 8)]
+        tiles += [Tile(64, 16, 32, 128, 4)] if layer.half else []
+        tiles += [Tile(32, 8, 32, 128, 4)] if layer.outputs <= 64 else []
+    elif layer.small:
+        tiles = [Tile(32, 8, 64, 128, 8, 2), Tile(16, 8, 64, 128, 4, 3), Tile(32, 8, 64, 128, 8, 3)]
+    elif layer.half:
+        tiles = [Tile(64, 8, 64, 128, 4), Tile(32, 8, 64, 128, 4)]
+    else:
+        tiles = [Tile(32, 8, 64, 128, 4), Tile(128, 16, 32, 128, 8, 2)]
+    return fit(layer, tiles)
 
 
 def _data_tiles(layer: Layer) -> list[Config]:
-    return fit(layer, [Tile(64, 16, 32, 64, 8)])
+    if not _is_narrow(layer):
+        tiles = [Tile(32, 8, 64, 128 if layer.half else 32, 4), Tile(64, 8, 32, 64, 4, 2)]
+    elif layer.half:
+        tiles = [Tile(64, 16, 16, 128, 8), Tile(64, 16, 32, 64, 8), Tile(32, 8, 32, 32, 4)]
+    else:
+        tiles = [Tile(64, 16, 16, 32, 4), Tile(64, 16, 32, 32, 4), Tile(32, 8, 32, 32, 4)]
+    return fit(layer, tiles)
 
 
 def _weight_tiles(layer: Layer) -> list[Config]:
-    return fit(layer, [Tile(32, 16, 32, 128, 4)])
+    if not _is_narrow(layer):
+        tiles = [Tile(32, 8, 64, 128, 8), Tile(32, 8, 64, 128, 4)]
+        tiles += [Tile(64, 8, 32, 128, 4)] if layer.half else []
+    elif layer.half:
+        tiles = [Tile(64, 16, 32, 128, 8), Tile(64, 16, 32, 128, 4), Tile(32, 8, 16, 128, 4)]
+    else:
+        tiles = [Tile(32, 8, 32, 128, 8), Tile(32, 8, 32, 64, 4)]
+    return fit(layer, tiles)
 
 
 def _blocks(size: int, block: int) -> int:

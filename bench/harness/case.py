@@ -1,0 +1,53 @@
+"""What the suites need to know of a piece of work, and the parts that its kinds share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import pano_kernels as pk
+
+
+class Contender(NamedTuple):
+    """One way to do the work. `prepare(operands)` gives a function of those keyword operands."""
+
+    prepare: Callable
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    backward: bool = True
+
+
+def plain(function, devices=("cpu", "cuda")):
+    return Contender(lambda operands: function, devices)
+
+
+def compiled(function, devices=("cpu", "cuda")):
+    def prepare(operands):
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, dynamic=False)
+
+    return Contender(prepare, devices)
+
+
+def on_backend(name, function):
+    """One of our GPU backends, where another would be chosen."""
+
+    def run(**operands):
+        with pk.use_backend(name):
+            return function(**operands)
+
+    return plain(run, ("cuda",))
+
+
+class Case:
+    """A subclass gives `draw`, `flops`, `contenders`, and `trusted`, which they must agree with."""
+
+    inexact = ()  # (contender, type) pairs that are timed although their results are wrong
+
+    def operands(self, batch=1, device="cpu", dtype=torch.float32, layout="nchw"):
+        generator = torch.Generator(device).manual_seed(0)
+        values = self.draw(batch, lambda *shape: torch.randn(shape, generator=generator, device=device))
+        for name, each in values.items():
+            if layout == "nhwc" and each.dim() == 4 and name != "weight":
+                each = each.contiguous(memory_format=torch.channels_last)
+            values[name] = each.to(dtype) if each.is_floating_point() else each
+        return values

@@ -1,0 +1,94 @@
+"""The machine's ceilings, its clock and its memory use, for a CPU or a GPU."""
+
+import ctypes
+import functools
+import importlib.metadata
+import platform
+import re
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from pano_kernels.ops import native
+
+_PACKAGES = ("torch", "triton", "torchvision", "onnxruntime", "openvino")
+
+
+def describe(device):
+    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+    facts = {name: installed[name] for name in _PACKAGES if name in installed}
+    if device == "cuda":
+        return {"hardware": torch.cuda.get_device_name(), "cuda": torch.version.cuda, **facts}
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    threads = f"{torch.get_num_threads()} threads, {native.instruction_set()}"
+    return {"hardware": f"{name[1] if name else platform.machine()}, {threads}", **facts}
+
+
+def clock():
+    """Seconds, once the GPU has finished."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def best_seconds(function, rounds=7, calls=1):
+    times = []
+    for _ in range(rounds + 1):
+        start = clock()
+        for _ in range(calls):
+            function()
+        times.append((clock() - start) / calls)
+    return min(times)
+
+
+@functools.cache
+def copy_rate(device):
+    """Bytes read plus bytes written, a second."""
+    source, target = torch.rand(2, 2**26, device=device)
+    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source), calls=4)
+
+
+@functools.cache
+def product_rate(device, dtype):
+    """FLOP/s of oneDNN's convolution, or of cuBLAS."""
+    if device == "cuda":
+        square = torch.randn(4096, 4096, device=device, dtype=dtype)
+        return 2 * 4096**3 / best_seconds(lambda: square @ square, calls=4)
+    image = torch.randn(1, 128, 100, 512, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(128, 128, 3, 3, dtype=dtype)
+    seconds = best_seconds(lambda: F.conv2d(image, weight, padding=1), rounds=15)
+    return 2 * weight.numel() * 100 * 512 / seconds
+
+
+def floor_seconds(flops, moved_bytes, device, dtype):
+    return max(flops / product_rate(device, dtype), moved_bytes / copy_rate(device))
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_bytes(function, device):
+    """The most memory that a call adds, its results included."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that malloc kept would be used unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmRSS")
+    function()
+    return _resident("VmHWM") - before
+
+
+def graph_seconds(function, calls=5):
+    """A call's time on the GPU alone, replayed from a CUDA graph on the current side stream."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for _ in range(calls):
+        function()
+    graph.capture_end()
+    return best_seconds(graph.replay, rounds=3, calls=4) / calls

@@ -1,0 +1,96 @@
+"""Checks one contender on one case, then times it."""
+
+import contextlib
+import itertools
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from harness import machine
+
+_TOLERANCE = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 5e-2}
+
+
+class Run(NamedTuple):
+    case: str
+    device: str
+    batch: int
+    dtype: str
+    layout: str
+    backward: bool
+    who: str
+
+    @property
+    def work(self):
+        passes = "backward" if self.backward else "forward"
+        return f"{self.device}-{self.case}-b{self.batch}-{self.dtype}-{self.layout}-{passes}"
+
+
+def runs(cases, device, batches=(1,), dtypes=("float32",), layouts=("nchw",), only=None):
+    """pytest parameters (case, run) for each contender that can do the work."""
+    parameters = []
+    for (name, case), *rest in itertools.product(cases.items(), batches, dtypes, layouts):
+        for backward, (who, contender) in itertools.product((False, True), case.contenders().items()):
+            able = device in contender.devices and (contender.backward or not backward)
+            if able and (only is None or who in only):
+                run = Run(name, device, *rest, backward, who)
+                parameters.append(pytest.param(case, run, id=f"{run.work}-{who}"))
+    return parameters
+
+
+def measure(benchmark, case, run):
+    if run.device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    # A graph is captured on a side stream, and autograd goes back to the stream of the forward pass.
+    on_gpu = run.device == "cuda"
+    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+        _measure(benchmark, case, run)
+
+
+def _check(case, run, operands, output):
+    if (run.who, run.dtype) in case.inexact:
+        return
+    exact = {name: each.float() if each.is_floating_point() else each for name, each in operands.items()}
+    with torch.no_grad():
+        expected = case.trusted(**exact)
+        if expected.is_floating_point():
+            error = (output - expected).norm() / expected.norm()
+        else:
+            error = (output != expected).float().mean()
+    assert error < _TOLERANCE[run.dtype]
+
+
+def _measure(benchmark, case, run):
+    dtype = getattr(torch, run.dtype)
+    operands = case.operands(run.batch, run.device, dtype, run.layout)
+    sources = [each for each in operands.values() if each.is_floating_point() and run.backward]
+    function = case.contenders()[run.who].prepare(operands)
+    for each in sources:
+        each.requires_grad_()
+    output = function(**operands).detach()
+    _check(case, run, operands, output)
+    upstream = torch.randn_like(output) if run.backward else None
+
+    def call():
+        result = function(**operands)
+        return torch.autograd.grad(result, sources, upstream) if run.backward else result
+
+    call()
+    if benchmark.disabled:
+        return
+    seconds = machine.best_seconds(call, rounds=1)
+    calls = max(1, min(20, int(0.004 / seconds)))
+    budget = 0.04 if run.device == "cuda" else 1.0
+    benchmark.group = run.work
+    rounds = max(3, min(100, int(budget / seconds / calls)))
+    benchmark.pedantic(call, rounds=rounds, iterations=calls)
+
+    results = output.nbytes + sum(each.nbytes for each in sources)
+    facts = {**run._asdict(), "peak": machine.peak_bytes(call, run.device), "results": results}
+    if not run.backward:
+        moved = results + sum(each.nbytes for each in operands.values())
+        facts["floor"] = machine.floor_seconds(case.flops(run.batch), moved, run.device, dtype)
+    if run.device == "cuda":
+        facts["graph"] = machine.graph_seconds(call)
+    benchmark.extra_info.update(facts)

@@ -1,0 +1,28 @@
+"""The JSON report that the suites and the GPU check add to as they go."""
+
+import json
+from pathlib import Path
+
+from pano_models.files import replacing
+
+
+def read(path):
+    path = Path(path)
+    return json.loads(path.read_text()) if path.exists() else {"version": 1, "benchmarks": {}}
+
+
+def update(path, section, entries):
+    """Add entries to a section, one a line, so that git shows what changed."""
+    report = read(path)
+    report.setdefault(section, {}).update(entries)
+
+    def lines(value):
+        if not isinstance(value, dict):
+            return json.dumps(value)
+        rows = (f"  {json.dumps(key)}: {json.dumps(row)}" for key, row in value.items())
+        return "{\n" + ",\n".join(rows) + "\n }"
+
+    text = ",\n".join(f" {json.dumps(key)}: {lines(value)}" for key, value in report.items())
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(path)) as temporary:
+        temporary.write_text("{\n" + text + "\n}\n")

@@ -1,0 +1,69 @@
+"""ONNX Runtime and OpenVINO as contenders, in float32 on torch's number of threads."""
+
+import io
+
+import torch
+
+from harness.case import Contender
+
+_PARAMETERS = ("weight", "bias")  # Constants in the graph, so that a runtime can pack them.
+
+
+def inputs_of(operands):
+    return {name: each for name, each in operands.items() if name not in _PARAMETERS}
+
+
+def traced(function):
+    """Makes the ONNX file of a function of torch's own ops."""
+
+    def make(operands):
+        inputs, file = inputs_of(operands), io.BytesIO()
+
+        class Wrapper(torch.nn.Module):
+            def forward(self, *values):
+                return function(**{**operands, **dict(zip(inputs, values))})
+
+        arguments = tuple(inputs.values())
+        torch.onnx.export(
+            Wrapper(), arguments, file, input_names=list(inputs), opset_version=17, dynamo=False
+        )
+        return file.getvalue()
+
+    return make
+
+
+def _contender(make_file, start):
+    def prepare(operands):
+        run = start(make_file(operands))
+        feed = {name: each.contiguous().numpy() for name, each in inputs_of(operands).items()}
+        return lambda **_: torch.from_numpy(run(feed)[0])
+
+    return Contender(prepare, ("cpu",), backward=False)
+
+
+def onnx_runtime(make_file):
+    def start(file):
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        return lambda feed: session.run(None, feed)
+
+    return _contender(make_file, start)
+
+
+def openvino(make_file):
+    def start(file):
+        import openvino
+
+        core = openvino.Core()
+        options = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "ENABLE_CPU_PINNING": False,  # It would leave this thread pinned for the others.
+        }
+        request = core.compile_model(core.read_model(file), "CPU", options).create_infer_request()
+        return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)
+
+    return _contender(make_file, start)

@@ -1,0 +1,17 @@
+"""Writing a file whole or not at all."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which becomes `path` only if the block succeeds."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
