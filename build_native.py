@@ -24,6 +24,7 @@ _X86_VARIANTS = {
     "avx512": [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"],
 }
 _HOST_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-unknown-pragmas"]
+_MATH_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
 _DEFAULT_CHIPS = (61, 70, 75, 80, 86, 90, 100, 120)
 _CHIP_FAMILIES = {
     "Pascal": "6.1+PTX",
@@ -156,7 +157,7 @@ def build_cpu(compiler: Sequence[str], target: Path, work: Path, flags: Sequence
     variants = {"baseline": [], **(_X86_VARIANTS if is_x86 else {})}
     units = [binding("cpu", command), Unit("dispatch", SOURCES / "cpu" / "dispatch.cpp", command)]
     for variant, instructions in variants.items():
-        compile = [*command, *instructions, "-ffp-contract=fast", f"-DPANO_ISA={variant}"]
+        compile = [*command, *instructions, *_MATH_FLAGS, f"-DPANO_ISA={variant}"]
         units.append(Unit(variant, SOURCES / "cpu" / "variant.cpp", compile))
     undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     link(units, [*compiler, *flags, *undefined], target, work)

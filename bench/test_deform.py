@@ -1,10 +1,7 @@
 import pytest
 
 from harness.deform_cases import TEN_TIMES, TUNED, UNTUNED
-from harness.measure import measure, runs
-
-OURS = ("ours", "ours-cuda")
-HALF_TOO = ("float32", "float16")
+from harness.measure import HALF_TOO, OURS, measure, runs
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,6 +75,19 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def run_python():
+    """Runs code in a new process that has imported torch and this process's pk."""
+
+    def run(code, **environment):
+        start = f"import torch, pano_kernels as pk\npk.__path__[:] = {list(pk.__path__)}\n"
+        command = [sys.executable, "-c", start + textwrap.dedent(code)]
+        environment = {**os.environ, **environment}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+    return run
 
 
 @pytest.fixture(scope="session")

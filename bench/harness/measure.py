@@ -9,6 +9,8 @@ import torch
 
 from harness import machine
 
+OURS = ("ours", "ours-cuda")
+HALF_TOO = ("float32", "float16")
 _TOLERANCE = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 5e-2}
 
 

@@ -4,6 +4,32 @@
 #include <pybind11/pybind11.h>
 
 #include "common/deform.h"
+#include "common/upsample.h"
+
+// Lets `Type` be an argument of a binding or a field of a tuple, through its from_python.
+#define PANO_ARGUMENT(Type)                          \
+  template <>                                        \
+  struct pybind11::detail::type_caster<Type> : pano::Caster<Type> {}
+
+namespace pano {
+
+template <class Type>
+struct Caster {
+  PYBIND11_TYPE_CASTER(Type, pybind11::detail::const_name("object"));
+  bool load(pybind11::handle source, bool) {
+    from_python(source, value);
+    return true;
+  }
+};
+
+}  // namespace pano
+
+PANO_ARGUMENT(pano::View);
+PANO_ARGUMENT(pano::Address<float>);
+PANO_ARGUMENT(pano::Address<pano::Index>);
+PANO_ARGUMENT(pano::DeformGeometry);
+PANO_ARGUMENT(pano::Resize);
+PANO_ARGUMENT(pano::LossTensors);
 
 namespace pano {
 
@@ -37,18 +63,26 @@ inline void from_python(pybind11::handle source, DeformGeometry& g) {
          g.dilation_w, g.groups, g.offset_groups, g.wrap);
 }
 
+template <class T>
+void from_python(pybind11::handle source, Address<T>& address) {
+  address.data = reinterpret_cast<T*>(source.cast<uintptr_t>());
+}
+
+inline void from_python(pybind11::handle source, Resize& r) {
+  int height, width, out_height, out_width;
+  bool align_corners;
+  unpack(source, r.logits, r.batch, r.classes, height, width, out_height, out_width, align_corners);
+  r.y = ResizeAxis(height, out_height, align_corners);
+  r.x = ResizeAxis(width, out_width, align_corners);
+}
+
+inline void from_python(pybind11::handle source, LossTensors& loss) {
+  Address<Index> labels;
+  Address<float> weights, log_sums;
+  Index ignored;
+  unpack(source, labels, weights, ignored, log_sums);
+  loss = {labels.data, weights.data, ignored, log_sums.data};
+}
+
 }  // namespace pano
 
-// Lets `Type` be an argument of a binding, through its from_python.
-#define PANO_ARGUMENT(Type)                          \
-  template <>                                        \
-  struct pybind11::detail::type_caster<Type> {       \
-    PYBIND11_TYPE_CASTER(Type, const_name("tuple")); \
-    bool load(handle source, bool) {                 \
-      from_python(source, value);                    \
-      return true;                                   \
-    }                                                \
-  }
-
-PANO_ARGUMENT(pano::View);
-PANO_ARGUMENT(pano::DeformGeometry);

@@ -15,6 +15,22 @@ inline void from_python(pybind11::handle source, DeformTensors& tensors) {
   unpack(source, tensors.input, tensors.offset, tensors.weight, tensors.bias, tensors.mask);
 }
 
+inline void from_python(pybind11::handle source, AttentionSizes& s) {
+  unpack(source, s.batch, s.heads, s.depth, s.channels, s.queries, s.keys, s.scale);
+}
+
+inline void from_python(pybind11::handle source, AttentionTensors& tensors) {
+  unpack(source, tensors.query, tensors.key, tensors.value, tensors.output);
+}
+
+inline void from_python(pybind11::handle source, MatrixSizes& s) {
+  unpack(source, s.batch, s.rows, s.columns, s.pixels, s.unit);
+}
+
+inline void from_python(pybind11::handle source, MixTensors& t) {
+  unpack(source, t.output, t.through, t.matrices[0], t.maps[0], t.matrices[1], t.maps[1]);
+}
+
 // Binds an entry of the table, with the instruction set as its first argument.
 template <class... Arguments>
 void bind(pybind11::module_& module, const char* name, Index (*Kernels::* entry)(Arguments...)) {
@@ -28,6 +44,10 @@ void bind(pybind11::module_& module, const char* name, Index (*Kernels::* entry)
 
 PANO_ARGUMENT(pano::cpu::Resources);
 PANO_ARGUMENT(pano::cpu::DeformTensors);
+PANO_ARGUMENT(pano::cpu::AttentionSizes);
+PANO_ARGUMENT(pano::cpu::AttentionTensors);
+PANO_ARGUMENT(pano::cpu::MatrixSizes);
+PANO_ARGUMENT(pano::cpu::MixTensors);
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace pano::cpu;
@@ -43,4 +63,11 @@ PYBIND11_MODULE(_cpu, module) {
   });
   bind(module, "deform_forward", &Kernels::deform_forward);
   bind(module, "deform_backward", &Kernels::deform_backward);
+  bind(module, "position_forward", &Kernels::position_forward);
+  bind(module, "position_backward", &Kernels::position_backward);
+  bind(module, "gram", &Kernels::gram);
+  bind(module, "mix", &Kernels::mix);
+  bind(module, "upsample_argmax", &Kernels::upsample_argmax);
+  bind(module, "upsample_loss", &Kernels::upsample_loss);
+  bind(module, "upsample_loss_backward", &Kernels::upsample_loss_backward);
 }

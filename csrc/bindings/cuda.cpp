@@ -44,4 +44,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("copy_channels", &pano::cuda::copy_channels, unlocked);
   module.def("deform_sample", &pano::cuda::deform_sample, unlocked);
   module.def("deform_scatter", &pano::cuda::deform_scatter, unlocked);
+  module.def("upsample_argmax", &pano::cuda::upsample_argmax, unlocked);
+  module.def("upsample_loss", &pano::cuda::upsample_loss, unlocked);
+  module.def("upsample_loss_backward", &pano::cuda::upsample_loss_backward, unlocked);
 }

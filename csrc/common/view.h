@@ -4,8 +4,10 @@
 
 #ifdef __CUDACC__
 #define PANO_INLINE __device__ __forceinline__
+#define PANO_FMA fmaf
 #else
 #define PANO_INLINE inline __attribute__((always_inline))
+#define PANO_FMA __builtin_fmaf
 #endif
 
 namespace pano {
@@ -20,6 +22,12 @@ struct Float16 {
 
 struct BFloat16 {
   unsigned short bits;
+};
+
+// A contiguous tensor.
+template <class T>
+struct Address {
+  T* data;
 };
 
 // Up to four axes, with strides in elements. `data` is null for an absent tensor.

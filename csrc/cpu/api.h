@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/deform.h"
+#include "common/upsample.h"
 
 namespace pano::cpu {
 
@@ -19,11 +20,44 @@ struct DeformTensors {
   View input, offset, weight, bias, mask;
 };
 
+// `depth` and `channels` are a head's.
+struct AttentionSizes {
+  Index batch;
+  int heads, depth, channels, queries, keys;
+  float scale;
+};
+
+// Each is [batch, channels, pixels].
+struct AttentionTensors {
+  View query, key, value, output;
+};
+
+struct MatrixSizes {
+  Index batch;
+  int rows, columns, pixels;
+  bool unit;  // whether pixels are first scaled to unit length
+};
+
+// Matrices are float32. The second term, and `through`, may be absent.
+struct MixTensors {
+  View output, through, matrices[2], maps[2];
+};
+
 struct Kernels {
   Index (*deform_forward)(const DeformGeometry&, const DeformTensors&, const View& output,
                           Index window_bytes, Resources);
   Index (*deform_backward)(const DeformGeometry&, const DeformTensors&, const View& grad_output,
                            const DeformTensors& gradients, Index window_bytes, Resources);
+  Index (*position_forward)(const AttentionSizes&, const AttentionTensors&, Address<float> log_sums, Resources);
+  Index (*position_backward)(const AttentionSizes&, const AttentionTensors&, Address<float> log_sums,
+                             const AttentionTensors& gradients, Resources);
+  Index (*gram)(const MatrixSizes&, const View& left, const View& right, bool symmetric, int parts,
+                Address<float> sums, Resources);
+  Index (*mix)(const MatrixSizes&, const MixTensors&, Resources);
+  // As in cuda/api.h, with one pair of `sums` for each source row.
+  Index (*upsample_argmax)(const Resize&, Address<Index> classes, Resources);
+  Index (*upsample_loss)(const Resize&, const LossTensors&, Address<float> sums, Resources);
+  Index (*upsample_loss_backward)(const Resize&, const LossTensors&, Address<float> factor, const View& gradient, Resources);
 };
 
 // Those that were built and that this CPU has, the widest last.

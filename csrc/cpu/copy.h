@@ -102,4 +102,9 @@ inline Slice map_row(const View& view, Index entry, Index channel, Index y, Inde
   return {view, view.at(entry, channel, y, x), view.stride[1], view.stride[3]};
 }
 
+// The same of a map with one axis of pixels.
+inline Slice map_pixels(const View& view, Index entry, Index channel, Index pixel) {
+  return {view, view.at(entry, channel, pixel, 0), view.stride[1], view.stride[2]};
+}
+
 }  // namespace pano::cpu::PANO_ISA

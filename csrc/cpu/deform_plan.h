@@ -71,9 +71,8 @@ struct DeformPlan : DeformGeometry {
     const int most_slots = std::max(1, (planar ? knob("PD", 32) : knob("WD", 192)) / segment);
     chunk_slots = blocks_of(slots, blocks_of(slots, most_slots));
 
-    // Waking a thread costs about as much as a million multiply-adds.
     const double work = double(batch) * out_height * out_width * groups * group_depth * (outputs + 32);
-    workers = int(std::clamp<double>(work / 1e6, 1, threads));
+    workers = workers_for(work, threads);
     const int widest = planar ? knob("PW", 128) : knob("WW", 64);
     tile_width = std::min(out_width, round_up(blocks_of(out_width, blocks_of(out_width, widest)), kLanes));
     tile_height = std::clamp((planar ? knob("PP", 512) : knob("WP", 192)) / tile_width, 1, out_height);

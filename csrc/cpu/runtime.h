@@ -48,6 +48,21 @@ void for_each_item(Index items, int workers, Work work) {
   });
 }
 
+// Calls work(item, worker) for each item, in even runs, which keep each thread's streams long.
+template <class Work>
+void for_each_run(Index items, int workers, Work work) {
+  for_each_worker(workers, [&](int worker) {
+    for (Index item = items * worker / workers; item < items * (worker + 1) / workers; ++item) {
+      work(item, worker);
+    }
+  });
+}
+
+// Waking a thread costs about as much as a million multiply-adds.
+inline int workers_for(double multiply_adds, int threads) {
+  return int(std::clamp<double>(multiply_adds / 1e6, 1, threads));
+}
+
 // Cuts buffers from the caller's workspace or, without one, only measures them.
 class Arena {
  public:

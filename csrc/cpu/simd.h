@@ -8,7 +8,7 @@
 
 #include "common/view.h"
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 // GCC 12 warns about the undefined vectors in its own AVX-512 header.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -153,6 +153,27 @@ PANO_INLINE Floats<4> sum_lanes_of_four(const Floats<N>* vectors) {
   return pair_up(pair_up(fold<4, N>(vectors[0]), fold<4, N>(vectors[1])),
                  pair_up(fold<4, N>(vectors[2]), fold<4, N>(vectors[3])));
 }
+
+PANO_INLINE float sum_lanes(Vec values) {
+  const Floats<2> pair = fold<2, kLanes>(values);
+  return pair[0] + pair[1];
+}
+
+PANO_INLINE Vec square_root(Vec values) {
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+}
+
+// While it lives, this thread takes subnormal floats, which many x86 cores compute slowly, as zero.
+struct FlushSubnormals {
+#ifdef __SSE2__
+  const unsigned before = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(before | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(before); }
+#else
+  FlushSubnormals() {}
+#endif
+};
 
 PANO_INLINE bool any(IntVec mask) {
 #if defined(__AVX512F__)

@@ -1,9 +1,13 @@
 // Compiled once for each instruction set, which PANO_ISA names.
+#include "cpu/attention_position_backward.h"
+#include "cpu/attention_summaries.h"
 #include "cpu/deform_backward.h"
 #include "cpu/deform_forward.h"
+#include "cpu/upsample.h"
 
 namespace pano::cpu::PANO_ISA {
 
-extern const Kernels table = {deform_forward, deform_backward};
+extern const Kernels table = {deform_forward, deform_backward, position_forward, position_backward, gram, mix,
+upsample_argmax, upsample_loss, upsample_loss_backward};
 
 }  // namespace pano::cpu::PANO_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/deform.h"
+#include "common/upsample.h"
 
 namespace pano {
 namespace cuda {
@@ -48,6 +49,15 @@ void deform_sample(const DeformTile& tile, Queue queue);
 
 // Takes the gradient of those samples from `columns` to the input, offsets and mask.
 void deform_scatter(const DeformTile& tile, const DeformTileGradients& gradients, Queue queue);
+
+void upsample_argmax(const Resize& resize, Address<Index> classes, Queue queue);
+
+// Fills `log_sums`, and a (loss, weight) pair of `sums` for each source row and 256 output columns.
+void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float> sums, Queue queue);
+
+// Writes the gradient of the summed loss, times the one value at `factor`.
+void upsample_loss_backward(const Resize& resize, const LossTensors& loss, Address<float> factor,
+                            const View& gradient, Queue queue);
 
 }  // namespace cuda
 }  // namespace pano

@@ -68,6 +68,10 @@ def view(tensor: Tensor | None) -> View | None:
     return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], tensor.stride()
 
 
+def views(*tensors: Tensor | None) -> tuple[View | None, ...]:
+    return tuple(map(view, tensors))
+
+
 def queue(tensor: Tensor) -> tuple[int, int]:
     """The device index and the caller's stream on it; zeros for a tensor on no GPU."""
     if not tensor.is_cuda:

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import importlib
+import pkgutil
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,15 +37,16 @@ class Op:
     """`pano_kernels::<name>` and `pano_kernels::<name>_backward`, with autograd.
 
     The op takes tensor `operands`, then `options`, then the name of the backend asked for, which
-    so reaches the backward pass and compiled graphs. `check`, `allocate` (which gives the unfilled
-    output) and `reference` take operands and options. `kernels` maps a backend to a module,
-    imported on first use, with
+    so reaches the backward pass and compiled graphs. `check`, `reference` and `allocate` take
+    operands and options. `allocate` gives the unfilled results: the output, then `extras` more that
+    only the backward pass reads. `kernels` maps a backend to an object, imported on first use, with
 
-        forward(output, *operands, *options)
-        backward(gradients, grad_output, *operands, *options)
+        forward(*results, *operands, *options)
+        backward(gradients, grad_output, *kept, *operands, *options)
 
-    Both fill tensors allocated here; a gradient that was not asked for is None. Neither is called
-    for an empty output.
+    where `kept` is the extras, after the output if `keeps_output`. Both fill tensors allocated
+    here; a gradient that was not asked for is None. Neither is called for an empty batch. Kernels
+    named "reference" stand in for it where no backend can run.
     """
 
     def __init__(
@@ -54,11 +54,14 @@ class Op:
         name: str,
         *,
         operands: str,
-        options: str,
+        options: str = "",
         check: Callable[..., None],
-        allocate: Callable[..., Tensor],
+        allocate: Callable[..., tuple[Tensor, ...]],
         reference: Callable[..., Tensor],
         kernels: dict[str, str],
+        extras: int = 0,
+        keeps_output: bool = False,
+        differentiable: bool = True,
     ) -> None:
         self.name = name
         self._check = check
@@ -67,23 +70,28 @@ class Op:
         self._kernels = kernels
         self._offered = tuple(kernels)
         self._operand_count = operands.count(",") + 1
-        arguments = f"{operands}, {options}, str backend"
+        self._extras = extras
+        self._first_kept = 0 if keeps_output else 1
+        arguments = ", ".join(filter(None, (operands, options, "str backend")))
+        results = ", ".join(["Tensor"] * (1 + extras))
         self.forward_op = self._define(
-            name, f"({arguments}) -> Tensor", self._forward, self._fake_forward
+            name, f"({arguments}) -> ({results})", self._forward, self._fake_forward
         )
-        self.backward_op = self._define(
-            f"{name}_backward",
-            f"(Tensor grad_output, bool[] wanted, {arguments}) -> Tensor[]",
-            self._backward,
-            self._fake_backward,
-        )
-        _library.impl(name, self._autograd_kernel(), "Autograd")
+        if differentiable:
+            self.backward_op = self._define(
+                f"{name}_backward",
+                f"(Tensor grad_output, Tensor[] kept, bool[] wanted, {arguments}) -> Tensor[]",
+                self._backward,
+                self._fake_backward,
+            )
+            _library.impl(name, self._autograd_kernel(), "Autograd")
 
     def __call__(self, *arguments: Any) -> Tensor:
         backend = backends.requested()
         if backend == "reference" or (backend == backends.AUTO and _needs_reference(arguments[0])):
             return self._checked_reference(*arguments)
-        output: Tensor = self.forward_op(*arguments, backend)
+        results = self.forward_op(*arguments, backend)
+        output: Tensor = results[0] if self._extras else results
         return output
 
     def _checked_reference(self, *arguments: Any) -> Tensor:
@@ -102,33 +110,46 @@ class Op:
     def _choose(self, backend: str, first: Tensor) -> str:
         return backends.choose(self.name, self._offered, backend, first.device, first.dtype)
 
-    def _fake_forward(self, *arguments: Any) -> Tensor:
+    def _returned(self, results: Sequence[Tensor]) -> Any:
+        return tuple(results) if self._extras else results[0]
+
+    def _checked_results(self, *inputs: Any) -> tuple[Tensor, ...]:
         # Checked inside the op, since exported graphs call it without the public function.
-        self._check(self.name, *arguments[:-1])
-        return self._allocate(*arguments[:-1])
+        self._check(self.name, *inputs)
+        return self._allocate(*inputs)
 
-    def _forward(self, *arguments: Any) -> Tensor:
+    def _fake_forward(self, *arguments: Any) -> Any:
+        return self._returned(self._checked_results(*arguments[:-1]))
+
+    def _forward(self, *arguments: Any) -> Any:
         *inputs, backend = arguments
-        output = self._fake_forward(*arguments)
-        chosen = self._choose(backend, inputs[0])
-        if chosen == "reference":
-            return output.copy_(self._reference(*inputs))
-        if output.numel():
-            with _on_device_of(output):
-                _module(self._kernels[chosen]).forward(output, *inputs)
-        return output
+        results = self._checked_results(*inputs)
+        kernels = self._kernels.get(self._choose(backend, inputs[0]))
+        if kernels and inputs[0].numel():
+            with _on_device_of(inputs[0]):
+                _resolve(kernels).forward(*results, *inputs)
+        else:
+            for each in results:
+                each.zero_()
+            if inputs[0].numel():
+                results[0].copy_(self._reference(*inputs))
+        return self._returned(results)
 
-    def _fake_backward(self, _: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    def _fake_backward(
+        self, grad_output: Tensor, kept: list[Tensor], wanted: list[bool], *arguments: Any
+    ) -> list[Tensor]:
         return [tensors.empty_like(each) for each, want in zip(arguments, wanted) if want]
 
-    def _backward(self, grad_output: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    def _backward(
+        self, grad_output: Tensor, kept: list[Tensor], wanted: list[bool], *arguments: Any
+    ) -> list[Tensor]:
         *inputs, backend = arguments
-        results = self._fake_backward(grad_output, wanted, *arguments)
-        if not grad_output.numel():
+        results = self._fake_backward(grad_output, kept, wanted, *arguments)
+        if not inputs[0].numel():
             return [result.zero_() for result in results]
-        kernels = _module(self._kernels[self._choose(backend, inputs[0])])
+        kernels = _resolve(self._kernels[self._choose(backend, inputs[0])])
         with _on_device_of(grad_output):
-            kernels.backward(_spread(results, wanted), grad_output, *inputs)
+            kernels.backward(_spread(results, wanted), grad_output, *kept, *inputs)
         return results
 
     def _reference_gradients(
@@ -142,26 +163,32 @@ class Op:
         sources = [each for each, want in zip(views, wanted) if want and each is not None]
         return torch.autograd.grad(output, sources, grad_output, create_graph=differentiable)
 
-    def _autograd_kernel(self) -> Callable[..., Tensor]:
+    def _autograd_kernel(self) -> Callable[..., Any]:
         """By hand, since `register_autograd` costs twice as much a call as a small GPU kernel."""
         op, count = self, self._operand_count
 
-        def below_autograd(*arguments: Any) -> Tensor:
+        def below_autograd(*arguments: Any) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
-                output: Tensor = op.forward_op(*arguments)
-                return output
+                return op.forward_op(*arguments)
 
-        def forward(ctx: Any, *arguments: Any) -> Tensor:
-            ctx.save_for_backward(*arguments[:count])
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            returned = below_autograd(*arguments)
+            results = returned if op._extras else (returned,)
+            ctx.save_for_backward(*arguments[:count], *results[op._first_kept :])
+            ctx.mark_non_differentiable(*results[1:])
+            ctx.set_materialize_grads(False)
             *ctx.options, ctx.backend = arguments[count:]
-            return below_autograd(*arguments)
+            return returned
 
-        def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-            operands, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:count])
-            if torch.is_grad_enabled() or op._choose(ctx.backend, operands[0]) == "reference":
-                results = op._reference_gradients(grad_output, wanted, operands, ctx.options)
+        def backward(ctx: Any, grad_output: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+            if grad_output is None:
+                return (None,) * len(ctx.needs_input_grad)
+            saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:count])
+            operands, kept, options = saved[:count], list(saved[count:]), ctx.options
+            if torch.is_grad_enabled() or op._choose(ctx.backend, operands[0]) not in op._kernels:
+                results = op._reference_gradients(grad_output, wanted, operands, options)
             else:
-                results = op.backward_op(grad_output, wanted, *operands, *ctx.options, ctx.backend)
+                results = op.backward_op(grad_output, kept, wanted, *operands, *options, ctx.backend)
             return _spread(results, ctx.needs_input_grad)
 
         function: Any = type(
@@ -170,24 +197,22 @@ class Op:
             {"forward": staticmethod(forward), "backward": staticmethod(backward)},
         )
 
-        def kernel(*arguments: Any) -> Tensor:
+        def kernel(*arguments: Any) -> Any:
             if forward_ad._current_level >= 0:
                 if arguments[-1] != backends.AUTO:
                     raise backends.BackendError(
                         f"{op.name}: backend {arguments[-1]!r} has no forward-mode derivative"
                     )
-                return op._checked_reference(*arguments[:-1])
+                output, (_, *extras) = op._checked_reference(*arguments[:-1]), op._allocate(*arguments[:-1])
+                return op._returned([output, *extras])
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:count]):
-                output: Tensor = function.apply(*arguments)
-                return output
+                return function.apply(*arguments)
             return below_autograd(*arguments)
 
         return kernel
 
 
-@functools.cache
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(name)
+_resolve = functools.cache(pkgutil.resolve_name)
 
 
 def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:

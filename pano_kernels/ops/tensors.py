@@ -1,6 +1,8 @@
 """Argument checks, autocast and memory formats, as every op treats them."""
 
 import contextlib
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +11,23 @@ from torch import Tensor
 from pano_kernels.ops import native
 
 _FLOAT_DTYPES = (*native.DTYPES, torch.float64)
+
+IntPair = int | Sequence[int]
+
+
+def as_pair(op: str, name: str, value: IntPair) -> tuple[int, int]:
+    """One number for both axes, or height then width."""
+    if isinstance(value, int):
+        return value, value
+    try:
+        first, second = value if isinstance(value, Sequence) else (value, value)
+        return _whole(first), _whole(second)
+    except (TypeError, ValueError):
+        raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}") from None
+
+
+def _whole(value: Any) -> Any:
+    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
 
 
 def check_tensor(
@@ -30,6 +49,11 @@ def check_tensor(
 def check_same_dtype(op: str, name: str, value: Tensor, like: Tensor) -> None:
     if value.dtype != like.dtype:
         raise TypeError(f"{op}: {name} is {value.dtype}, but the input is {like.dtype}")
+
+
+def check_filled(op: str, name: str, value: Tensor) -> None:
+    if 0 in value.shape[1:]:
+        raise ValueError(f"{op}: {name} may be empty only in its batch, got shape {list(value.shape)}")
 
 
 def _autocast(value: object) -> object:

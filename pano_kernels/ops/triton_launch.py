@@ -75,6 +75,26 @@ def enter_product(values):
     return _move(values, False)
 
 
+@triton.jit
+def widen(index, LAYER: tl.constexpr):
+    if LAYER.wide:
+        index = index.to(tl.int64)
+    return index
+
+
+def blocks_of(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def covering(size: int) -> int:
+    """The least side of a tensor-core product that holds `size`."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def strides(*tensors: Tensor | None) -> list[tuple[int, ...] | None]:
+    return [None if each is None else each.stride() for each in tensors]
+
+
 def allows_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 

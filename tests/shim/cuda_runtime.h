@@ -71,6 +71,7 @@ inline unsigned __float_as_uint(float value) { return shim::bit_cast<unsigned>(v
 inline float __shfl_xor_sync(unsigned, float value, int lane_mask) {
   return __uint_as_float(shim::exchange(__float_as_uint(value), lane_mask));
 }
+#define __expf expf
 inline void atomicAdd(float* target, float value) { *target += value; }
 template <class T>
 T __ldg(const T* source) {

@@ -44,6 +44,7 @@ def with_gradients(function, operands, device="cpu", dtype=None, layout="contigu
     output = function(**leaves)
     # Eighths are exact in every type, so that each side gets the same gradient.
     upstream = torch.randint(-8, 9, output.shape, generator=torch.Generator().manual_seed(7)) / 8
+    upstream = upstream if output.dim() else torch.tensor(0.75)
     sources = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
     gradients = torch.autograd.grad(output, list(sources.values()), arrange(upstream.to(output)))
     return {"output": output.detach(), **dict(zip(sources, gradients))}
@@ -51,10 +52,9 @@ def with_gradients(function, operands, device="cpu", dtype=None, layout="contigu
 
 def assert_matches(function, oracle, operands, device, dtype=torch.float32, **how):
     """Compare output and gradients with the oracle's in float64, on the same rounded operands."""
-    operands = {name: tensor.to(dtype) for name, tensor in operands.items()}
+    operands = {name: tensor.to("cpu", dtype) for name, tensor in operands.items()}
     actual = with_gradients(function, operands, device, **how)
     expected = with_gradients(oracle, operands, dtype=torch.float64)
     for name, tensor in actual.items():
-        assert tensor.dtype == dtype, name
-        assert_close(tensor, expected[name], name=name)
+        assert_close(tensor, expected[name], dtype, name)
     return actual

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 import torchvision
 
 import pano_kernels as pk
-from support import compare
+from support.case import Case
 
 
 @dataclass(frozen=True)
-class Conv:
+class Conv(Case):
     channels: int = 6
     outputs: int = 5
     size: tuple = (6, 9)
@@ -27,16 +27,13 @@ class Conv:
     bias: bool = True
     wrap: bool = False
 
+    op = "deform_conv2d"
+
     @property
     def window(self):
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
 
-    def operands(self, seed=0):
-        generator = torch.Generator().manual_seed(seed)
-
-        def normal(*shape):
-            return torch.randn(shape, generator=generator)
-
+    def draw(self, normal):
         axes = zip(self.size, self.kernel, self.stride, self.padding, self.dilation)
         out_size = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes]
         samples = self.offset_groups * self.kernel[0] * self.kernel[1]
@@ -66,10 +63,6 @@ class Conv:
             window["padding"] = (self.padding[0], 0)
         output = torchvision.ops.deform_conv2d(input, offset, weight, bias, mask=mask, **window)
         return output[..., extra : output.shape[3] - extra]
-
-    def check(self, backend, operands=None, **how):
-        operands = operands or self.operands()
-        return compare.assert_matches(self.ours, self.oracle, operands, backend.device, **how)
 
 
 def mlp(channels, outputs, **others):

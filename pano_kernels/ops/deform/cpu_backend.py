@@ -12,10 +12,6 @@ from pano_kernels.ops.deform.geometry import Gradients, describe
 WINDOW_BYTES = 30 * 2**20
 
 
-def _views(*tensors: Tensor | None) -> tuple[native.View | None, ...]:
-    return tuple(map(native.view, tensors))
-
-
 def forward(
     output: Tensor,
     input: Tensor,
@@ -27,7 +23,7 @@ def forward(
     wrap: bool,
 ) -> None:
     g, weight = describe(input, offset, weight, window, wrap), weight.contiguous()
-    operands = _views(input, offset, weight, bias, mask)
+    operands = native.views(input, offset, weight, bias, mask)
     native.run_on_cpu("deform_forward", [output], g, operands, native.view(output), WINDOW_BYTES)
 
 
@@ -46,9 +42,9 @@ def backward(
     wanted = filled = Gradients(*results)
     if wanted.weight is not None and not wanted.weight.is_contiguous():
         filled = wanted._replace(weight=torch.empty_like(weight))
-    operands, upstream = _views(input, offset, weight, bias, mask), native.view(grad_output)
+    operands, upstream = native.views(input, offset, weight, bias, mask), native.view(grad_output)
     native.run_on_cpu(
-        "deform_backward", filled, g, operands, upstream, _views(*filled), WINDOW_BYTES
+        "deform_backward", filled, g, operands, upstream, native.views(*filled), WINDOW_BYTES
     )
     if wanted.weight is not None and filled.weight is not None:
         wanted.weight.copy_(filled.weight)

@@ -1,6 +1,5 @@
 """The public deformable ops."""
 
-import operator
 from collections.abc import Sequence
 
 import torch
@@ -10,13 +9,12 @@ from pano_kernels.ops import tensors
 from pano_kernels.ops.deform import reference
 from pano_kernels.ops.deform.geometry import check_shapes
 from pano_kernels.ops.registration import Op
+from pano_kernels.ops.tensors import IntPair, as_pair
 
-IntPair = int | Sequence[int]
 
-
-def _allocate(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> Tensor:
+def _allocate(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> tuple[Tensor]:
     batch, _channels, height, width = offset.shape
-    return tensors.empty_like(input, (batch, weight.shape[0], height, width))
+    return (tensors.empty_like(input, (batch, weight.shape[0], height, width)),)
 
 
 def _check(
@@ -30,6 +28,7 @@ def _check(
     *_: object,
 ) -> None:
     tensors.check_tensor(op, "input", input, "B, C, H, W")
+    tensors.check_filled(op, "input", input)
     tensors.check_tensor(op, "offset", offset, "B, 2*G*taps, h, w", input)
     tensors.check_tensor(op, "weight", weight, "O, C/groups, kh, kw", input)
     tensors.check_same_dtype(op, "weight", weight, input)
@@ -61,17 +60,6 @@ def _register(name: str) -> Op:
 # One set of kernels under two names, so that errors and profiles name what the user called.
 _conv = _register("deform_conv2d")
 _mlp = _register("deform_mlp")
-
-
-def as_pair(op: str, name: str, value: IntPair) -> tuple[int, int]:
-    """One number for both axes, or height then width."""
-    if isinstance(value, int):
-        return value, value
-    try:
-        first, second = value if isinstance(value, Sequence) else (value, value)
-        return operator.index(first), operator.index(second)
-    except (TypeError, ValueError):
-        raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}") from None
 
 
 def deform_conv2d(

@@ -93,8 +93,6 @@ def check_shapes(
     ):
         if not (least <= pair[0] <= MAX_SIDE and least <= pair[1] <= MAX_SIDE):
             raise ValueError(f"{op}: {name} must be from {least} to 2^29, got {tuple(pair)}")
-    if channels == 0 or height == 0 or width == 0:
-        raise ValueError(f"{op}: input may be empty only in its batch, got shape {list(input)}")
     if out_channels == 0 or group_channels == 0 or taps == 0:
         raise ValueError(f"{op}: weight must not be empty, got shape {list(weight)}")
     if channels % group_channels != 0:

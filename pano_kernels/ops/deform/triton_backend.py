@@ -55,10 +55,6 @@ def _describe_layer(g: Geometry, input: Tensor, offset: Tensor, *others: Tensor 
     return _layer(g, planar, pixels_inner, input.dtype != torch.float32, tf32, wide)
 
 
-def _strides(*maps: Tensor | None) -> list[tuple[int, ...] | None]:
-    return [None if each is None else each.stride() for each in maps]
-
-
 def _sizes(g: Geometry) -> tuple[int, ...]:
     return g.batch, g.height, g.width, g.out_height, g.out_width
 
@@ -79,7 +75,7 @@ def forward(
     matrix = packing.pack(weight, g, copy_channels)
     triton_tuning.forward(
         (packed, offset, mask, matrix, None if bias is None else bias.contiguous(), output),
-        (*_strides(offset, mask, output), *_sizes(g)),
+        (*triton_launch.strides(offset, mask, output), *_sizes(g)),
         layer,
     )
 
@@ -102,14 +98,14 @@ def backward(
     packed = input
     if moves or grads.weight is not None:
         packed = packing.pack(input, g, copy_channels, layer.planar)
-    strides = _strides(offset, mask, grad_output)
+    strides = triton_launch.strides(offset, mask, grad_output)
 
     if moves or grads.input is not None:
         matrix = packing.pack(weight, g, copy_channels)
         sums = None if grads.input is None else packing.accumulator(grads.input, g, layer.planar_sums)
         triton_tuning.backward_data(
             (packed, offset, mask, matrix, grad_output, sums, grads.offset, grads.mask),
-            (*strides, *_strides(grads.offset, grads.mask), *_sizes(g)),
+            (*strides, *triton_launch.strides(grads.offset, grads.mask), *_sizes(g)),
             layer,
         )
         packing.unpack(grads.input, sums, g, copy_channels)

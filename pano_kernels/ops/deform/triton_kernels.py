@@ -21,9 +21,8 @@ from pano_kernels.ops.deform.triton_sampling import (
     tile_count,
     tile_pixels,
     tile_samples,
-    widen,
 )
-from pano_kernels.ops.triton_launch import opaque, product
+from pano_kernels.ops.triton_launch import opaque, product, widen
 
 _SIZES = ["batch", "height", "width", "out_height"]
 

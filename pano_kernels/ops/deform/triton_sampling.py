@@ -13,16 +13,9 @@ import triton
 import triton.language as tl
 
 from pano_kernels.ops import sampling
-from pano_kernels.ops.triton_launch import enter_product, opaque
+from pano_kernels.ops.triton_launch import enter_product, opaque, widen
 
 _FAR = tl.constexpr(sampling.FAR)
-
-
-@triton.jit
-def widen(index, LAYER: tl.constexpr):
-    if LAYER.wide:
-        index = index.to(tl.int64)
-    return index
 
 
 @triton.jit

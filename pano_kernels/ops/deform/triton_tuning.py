@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import triton
-
 from pano_kernels.ops.deform import triton_kernels
-from pano_kernels.ops.triton_launch import Config, Kernel
+from pano_kernels.ops.triton_launch import Config, Kernel, blocks_of, covering
 
 
 class Layer(NamedTuple):
@@ -51,10 +49,6 @@ class Tile(NamedTuple):
 
 def fit(layer: Layer, tiles: Iterable[Tile]) -> list[Config]:
     """Shrink tiles to the layer; a tensor-core product's least side is 16."""
-
-    def covering(size: int) -> int:
-        return max(16, int(triton.next_power_of_2(size)))
-
     configs = []
     for tile in tiles:
         depth = min(tile.depth, covering(layer.row_length))
@@ -106,18 +100,14 @@ def _weight_tiles(layer: Layer) -> list[Config]:
     return fit(layer, tiles)
 
 
-def _blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 def _pixel_tiles(scalars: tuple[Any, ...], pixels: int, width: int) -> int:
     batch, _, _, out_height, out_width = scalars[-5:]
-    return int(batch * _blocks(out_height, pixels // width) * _blocks(out_width, width))
+    return int(batch * blocks_of(out_height, pixels // width) * blocks_of(out_width, width))
 
 
 def _forward_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
     pixels, width, _, _, outputs = constants
-    return _pixel_tiles(scalars, pixels, width) * layer.groups * _blocks(layer.outputs, outputs)
+    return _pixel_tiles(scalars, pixels, width) * layer.groups * blocks_of(layer.outputs, outputs)
 
 
 def _data_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
@@ -126,14 +116,14 @@ def _data_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> i
         owners, slots = layer.groups, layer.slots
     else:
         owners, slots = layer.segments // layer.segments_per_offset, layer.taps
-    return _pixel_tiles(scalars, pixels, width) * owners * _blocks(slots, depth // lanes)
+    return _pixel_tiles(scalars, pixels, width) * owners * blocks_of(slots, depth // lanes)
 
 
 def _weight_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
     pixels, width, depth, lanes, outputs = constants
     programs, copies = scalars[3:5]
-    blocks = layer.groups * _blocks(layer.outputs, outputs)
-    blocks *= _blocks(layer.slots, depth // lanes) * (layer.segment // lanes)
+    blocks = layer.groups * blocks_of(layer.outputs, outputs)
+    blocks *= blocks_of(layer.slots, depth // lanes) * (layer.segment // lanes)
     shares = copies if programs == 0 else max(1, programs // blocks)
     return int(blocks * min(shares, _pixel_tiles(scalars, pixels, width)))
 

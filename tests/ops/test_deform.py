@@ -14,25 +14,10 @@ from support.deform import KINDS, Conv, mlp, random_conv
 kinds = pytest.mark.parametrize("conv", KINDS.values(), ids=KINDS)
 
 
-@kinds
-def test_smallest_of_each_kind(backend, conv):
-    """What compute-sanitizer runs."""
-    conv.check(backend)
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_random_geometries(backend, seed):
     conv = random_conv(seed)
     conv.check(backend, conv.operands(seed), layout=list(compare.LAYOUTS)[seed % 3])
-
-
-@kinds
-@pytest.mark.parametrize("dtype", compare.DTYPES, ids=str)
-@pytest.mark.parametrize("layout", compare.LAYOUTS)
-def test_types_and_layouts(backend, conv, dtype, layout):
-    output = conv.check(backend, dtype=dtype, layout=layout)["output"]
-    expected = torch.channels_last if layout == "channels_last" else torch.contiguous_format
-    assert output.is_contiguous(memory_format=expected)
 
 
 @kinds
@@ -67,23 +52,6 @@ def test_whole_pixel_offsets(backend, conv, wrap):
 )
 def test_extreme_shapes(backend, conv):
     conv.check(backend)
-
-
-@pytest.mark.parametrize("wanted", ["input", "offset", "weight", "bias", "mask"])
-@pytest.mark.parametrize("kind", ["wide", "mlp"])
-def test_one_gradient_alone(backend, kind, wanted):
-    assert set(KINDS[kind].check(backend, wanted=[wanted])) == {"output", wanted}
-
-
-@pytest.mark.parametrize("name", ["input", "offset", "mask", "weight"])
-@pytest.mark.parametrize("kind", ["stem", "mlp"])
-def test_one_operand_channels_last(backend, kind, name):
-    conv = KINDS[kind]
-
-    def ours(**operands):
-        return conv.ours(**{**operands, name: compare.channels_last(operands[name])})
-
-    compare.assert_matches(ours, conv.oracle, conv.operands(), backend.device)
 
 
 @pytest.mark.parametrize("wrap", [False, True])
@@ -176,30 +144,16 @@ def test_samples_outside_ignore_an_infinite_picture(backend, conv):
     assert torch.equal(output, operands["bias"][:, None, None].expand_as(output))
 
 
-def test_empty_batch(backend):
-    conv = Conv(batch=0)
-    results = compare.with_gradients(conv.ours, conv.operands(), backend.device)
-    assert results["output"].shape == (0, 5, 6, 10)
-    assert results["input"].shape == (0, 6, 6, 9)
-    assert not results["weight"].any()
-    assert not results["bias"].any()
-
-
 @kinds
-def test_broadcast_operands_and_gradient(backend, conv):
+def test_broadcast_offsets(backend, conv):
     operands = conv.operands()
     shape = operands["offset"].shape
     operands["offset"] = operands["offset"][:1, :, :1, :1]
 
-    def total(function):
-        return lambda offset, **others: function(offset=offset.expand(shape), **others).sum()[None]
+    def spread(function):
+        return lambda offset, **others: function(offset=offset.expand(shape), **others)
 
-    compare.assert_matches(total(conv.ours), total(conv.oracle), operands, backend.device)
-
-
-@kinds
-def test_deterministic_mode_is_right(backend, conv, deterministic):
-    conv.check(backend)
+    compare.assert_matches(spread(conv.ours), spread(conv.oracle), operands, backend.device)
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

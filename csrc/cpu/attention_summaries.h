@@ -1,0 +1,179 @@
+// The two products behind channel and fast attention; ops/attention/summaries.py defines them.
+// Each passes over its maps once, a strip of pixels at a time, and scales pixels while in cache.
+#pragma once
+
+#include "cpu/gemm.h"
+#include "cpu/math.h"
+#include "cpu/runtime.h"
+
+namespace pano::cpu::PANO_ISA {
+
+constexpr float kShortestNorm = 1e-12f;
+constexpr int kDepthStep = 128;  // keeps a panel of the right operand in the L1 cache
+
+// A strip of a map as [channels, pixels].
+class Pixels {
+ public:
+  Pixels(Arena& arena, int channels, int pixels)
+      : channels(channels), block{arena.take(channels * spread_row(pixels)), spread_row(pixels), 1} {}
+
+  void read(const View& map, Index entry, Index first, int count) const {
+    for (int c = 0; count % kLanes && c < channels; ++c) store(block.at(c, count / kLanes * kLanes), Vec{});
+    map_pixels(map, entry, 0, first).read(block, channels, count);
+  }
+
+  Vec dot(const Pixels& other, int p) const {
+    Vec total = {};
+    for (int c = 0; c < channels; ++c) total += load(block.at(c, p)) * load(other.block.at(c, p));
+    return total;
+  }
+
+  // Scales a vector of pixels to unit length, and returns the lengths that they had.
+  Vec normalise(int p) const {
+    const Vec norm = square_root(dot(*this, p)), factor = inverse(norm);
+    for (int c = 0; c < channels; ++c) store(block.at(c, p), load(block.at(c, p)) * factor);
+    return norm;
+  }
+
+  static Vec inverse(Vec norm) { return 1 / (norm < kShortestNorm ? splat(kShortestNorm) : norm); }
+
+  const int channels;
+  const Block block;
+};
+
+// As long as half an L2 cache holds, for long streams from memory, and a multiple of `workers` of them.
+inline int strip_length(const MatrixSizes& sizes, int workers) {
+  const int longest = std::clamp((96 << 10) / (sizes.rows + sizes.columns), 192, 1024);
+  const int strips = round_up(blocks_of(sizes.pixels, longest), workers);
+  return round_up(blocks_of(sizes.pixels, strips), 64);
+}
+
+class GramWorker {
+ public:
+  GramWorker(const MatrixSizes& sizes, bool symmetric, int strip, Arena& arena)
+      : sizes_(sizes), symmetric_(symmetric), strip_(strip), left_(arena, sizes.rows, strip) {
+    const Index row = spread_row(sizes.columns);
+    right_ = {arena.take(row * strip), row, 1};
+    sums_ = {arena.take(row * sizes.rows), row, 1};
+  }
+
+  void run(const View& left, const View& right, Index entry, int first, int end, float* result) const {
+    const int rows = sizes_.rows, columns = sizes_.columns;
+    std::fill_n(sums_.data, sums_.row * rows, 0.0f);
+    if (columns % kLanes) std::fill_n(right_.data, right_.row * strip_, 0.0f);
+    for (; first < end; first += strip_) {
+      const int count = std::min(strip_, end - first);
+      left_.read(left, entry, first, count);
+      for (int p = 0; sizes_.unit && p < count; p += kLanes) left_.normalise(p);
+      if (symmetric_) {
+        copy(right_.transposed(), left_.block, columns, count);
+      } else {
+        map_pixels(right, entry, 0, first).read(right_.transposed(), columns, count);
+      }
+      const int step = blocks_of(count, blocks_of(count, kDepthStep));
+      for (int p = 0; p < count; p += step) {
+        for (int j = 0; j < columns; j += kPanel) {
+          const int width = std::min(kPanel, columns - j);
+          multiply(sums_.from(0, j), left_.block.from(0, p), {right_.at(p, j), right_.row},
+                   symmetric_ ? j + width : rows, width, std::min(step, count - p), true);
+        }
+      }
+    }
+    for (int j = kPanel; symmetric_ && j < columns; j += kPanel) {
+      copy(sums_.from(j, 0), sums_.from(0, j).transposed(), std::min(kPanel, columns - j), j);
+    }
+    copy(Block{result, columns, 1}, sums_, rows, columns);
+  }
+
+ private:
+  const MatrixSizes& sizes_;
+  bool symmetric_;
+  int strip_;
+  Pixels left_;
+  Block right_, sums_;
+};
+
+inline Index gram(const MatrixSizes& sizes, const View& left, const View& right, bool symmetric,
+                  int parts, Address<float> sums, Resources resources) {
+  const Index items = parts * sizes.batch;
+  const int count = int(std::min<Index>(items, resources.threads));
+  Arena arena(resources.workspace);
+  std::vector<GramWorker> workers;
+  for (int i = 0; i < count; ++i) workers.emplace_back(sizes, symmetric, strip_length(sizes, parts), arena);
+  if (!resources.workspace) return arena.used();
+
+  for_each_item(items, count, [&](Index item, int worker) {
+    const auto start = [&](Index part) { return int(sizes.pixels * part / parts); };
+    const Index part = item / sizes.batch;
+    workers[worker].run(left, right, item % sizes.batch, start(part), start(part + 1),
+                        sums.data + item * sizes.rows * sizes.columns);
+  });
+  return arena.used();
+}
+
+class MixWorker {
+ public:
+  MixWorker(const MatrixSizes& sizes, const MixTensors& tensors, int strip, Arena& arena)
+      : sizes_(sizes),
+        tensors_(tensors),
+        input_(arena, sizes.columns, strip),
+        output_(arena, sizes.rows, strip),
+        through_(arena, tensors.through.data ? sizes.rows : 0, strip) {}
+
+  void run(Index entry, int first, int count) const {
+    const int rows = sizes_.rows, columns = sizes_.columns;
+    for (int term = 0; term < 2 && tensors_.maps[term].data; ++term) {
+      input_.read(tensors_.maps[term], entry, first, count);
+      for (int p = 0; sizes_.unit && p < count; p += kLanes) input_.normalise(p);
+      const View& view = tensors_.matrices[term];
+      const Block matrix = {static_cast<float*>(view.data) + entry * view.stride[0], view.stride[1], view.stride[2]};
+      for (int k = 0; k < columns; k += kDepthStep) {
+        multiply(output_.block, matrix.from(0, k), {input_.block.at(k, 0), input_.block.row}, rows,
+                 count, std::min(kDepthStep, columns - k), term > 0 || k > 0);
+      }
+    }
+    if (tensors_.through.data) take_back(entry, first, count);
+    map_pixels(tensors_.output, entry, 0, first).write(output_.block, rows, count);
+  }
+
+ private:
+  void take_back(Index entry, int first, int count) const {
+    through_.read(tensors_.through, entry, first, count);
+    for (int p = 0; p < count; p += kLanes) {
+      const Vec norm = through_.normalise(p), factor = Pixels::inverse(norm);
+      const Vec along = norm < kShortestNorm ? Vec{} : through_.dot(output_, p);
+      for (int c = 0; c < sizes_.rows; ++c) {
+        float* target = output_.block.at(c, p);
+        store(target, (load(target) - along * load(through_.block.at(c, p))) * factor);
+      }
+    }
+  }
+
+  const MatrixSizes& sizes_;
+  const MixTensors& tensors_;
+  Pixels input_, output_, through_;
+};
+
+inline Index mix(const MatrixSizes& sizes, const MixTensors& tensors, Resources resources) {
+  const double work = double(sizes.batch) * sizes.pixels * (sizes.rows + 16) * (sizes.columns + 16);
+  const int count = workers_for(work, resources.threads), strip = strip_length(sizes, count);
+  Arena arena(resources.workspace);
+  std::vector<MixWorker> workers;
+  for (int i = 0; i < count; ++i) workers.emplace_back(sizes, tensors, strip, arena);
+  if (!resources.workspace) return arena.used();
+
+  // Even shares of pixels, since a few long strips would not divide evenly.
+  const Index vectors = blocks_of(sizes.pixels, kCacheLine), total = sizes.batch * vectors;
+  for_each_worker(count, [&](int worker) {
+    const FlushSubnormals flush;
+    for (Index next = total * worker / count, end = total * (worker + 1) / count; next < end;) {
+      const Index taken = std::min({Index(strip / kCacheLine), end - next, vectors - next % vectors});
+      const int first = int(next % vectors) * kCacheLine;
+      workers[worker].run(next / vectors, first, std::min(int(taken) * kCacheLine, sizes.pixels - first));
+      next += taken;
+    }
+  });
+  return arena.used();
+}
+
+}  // namespace pano::cpu::PANO_ISA

@@ -1,0 +1,59 @@
+"""Attention layers, [B, C, H, W] in and out. Each adds its result to its input."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from pano_kernels.ops import attention
+
+
+class PositionAttention(nn.Module):
+    """DANet's position attention. It starts as the identity, since `gamma` starts at 0."""
+
+    def __init__(self, channels: int, key_channels: int | None = None) -> None:
+        """`key_channels` is an eighth of `channels` unless given."""
+        super().__init__()
+        key_channels = key_channels or max(1, channels // 8)
+        self.query = nn.Conv2d(channels, key_channels, 1)
+        self.key = nn.Conv2d(channels, key_channels, 1)
+        self.value = nn.Conv2d(channels, channels, 1)
+        self.gamma = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.gamma * attention.position_attention(self.query(x), self.key(x), self.value(x))
+
+    def attention_map(self, x: Tensor, pixels_yx: Sequence[tuple[int, int]]) -> Tensor:
+        """Where the chosen pixels look: [B, len(pixels_yx), H, W], each summing to 1."""
+        return attention.position_attention_map(self.query(x), self.key(x), pixels_yx)[:, 0]
+
+
+class ChannelAttention(nn.Module):
+    """DANet's channel attention. It starts as the identity, since `gamma` starts at 0."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.gamma * attention.channel_attention(x)
+
+
+def _projection(in_channels: int, out_channels: int, *activation: nn.Module) -> nn.Module:
+    conv = nn.Conv2d(in_channels, out_channels, 1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(out_channels), *activation)
+
+
+class FastAttention(nn.Module):
+    """FANet's fast attention, between its normalised 1×1 projections."""
+
+    def __init__(self, channels: int, key_channels: int = 32) -> None:
+        super().__init__()
+        self.query = _projection(channels, key_channels)
+        self.key = _projection(channels, key_channels)
+        self.value = _projection(channels, channels, nn.LeakyReLU(inplace=True))
+        self.output = _projection(channels, channels, nn.LeakyReLU(inplace=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        attended: Tensor = self.output(attention.fast_attention(self.query(x), self.key(x), self.value(x)))
+        return x + attended

@@ -1,0 +1,72 @@
+"""Runs the attention ops on the C++ kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops import native
+from pano_kernels.ops.attention import summaries
+
+_FEWEST_PIXELS_A_PART = 256
+
+
+def _flat(*maps: Tensor | None) -> list[Tensor | None]:
+    return [None if each is None else each.flatten(2) for each in maps]
+
+
+def _pixels(map: Tensor) -> int:
+    return map.shape[2] * map.shape[3]
+
+
+def _sizes(query: Tensor, value: Tensor, heads: int, scale: float) -> tuple[Any, ...]:
+    """AttentionSizes of csrc/cpu/api.h."""
+    widths = query.shape[1] // heads, value.shape[1] // heads
+    return len(query), heads, *widths, _pixels(query), _pixels(value), scale
+
+
+class _Position:
+    def forward(
+        self, output: Tensor, log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor,
+        heads: int, scale: float,
+    ) -> None:  # fmt: skip
+        maps, sizes = _flat(query, key, value, output), _sizes(query, value, heads, scale)
+        native.run_on_cpu("position_forward", [output], sizes, native.views(*maps), log_sums.data_ptr())
+
+    def backward(
+        self, gradients: Sequence[Tensor | None], upstream: Tensor, output: Tensor, log_sums: Tensor,
+        query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
+    ) -> None:  # fmt: skip
+        maps, wanted = _flat(query, key, value, output), _flat(*gradients, upstream)
+        arguments = native.views(*maps), log_sums.data_ptr(), native.views(*wanted)
+        native.run_on_cpu("position_backward", gradients, _sizes(query, value, heads, scale), *arguments)
+
+
+def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
+    shape, pixels, maps = (len(left), left.shape[1], right.shape[1]), _pixels(left), _flat(left, right)
+    parts = max(1, min(-(-torch.get_num_threads() // shape[0]), pixels // _FEWEST_PIXELS_A_PART))
+    sums = left.new_empty((parts, *shape), dtype=torch.float32)
+    arguments = *native.views(*maps), left is right and not unit, parts, sums.data_ptr()
+    native.run_on_cpu("gram", [sums], (*shape, pixels, unit), *arguments)
+    return sums
+
+
+def _mix(
+    output: Tensor,
+    *terms: tuple[Tensor, Tensor],
+    unit: bool = False,
+    through: Tensor | None = None,
+    bounded: bool = False,
+) -> None:
+    operands = _flat(output, through)
+    for matrix, map in terms:
+        operands += [matrix.contiguous(), map.flatten(2)]
+    operands += [None] * (6 - len(operands))
+    sizes = *terms[0][0].shape, _pixels(output), unit
+    native.run_on_cpu("mix", [output], sizes, native.views(*operands))
+
+
+position = _Position()
+channel = summaries.Channel(_gram, _mix)
+fast = summaries.Fast(_gram, _mix)

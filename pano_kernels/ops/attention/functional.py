@@ -1,0 +1,151 @@
+"""The public attention ops. None includes a residual, or DANet's factor gamma."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops import tensors
+from pano_kernels.ops.attention import reference
+from pano_kernels.ops.registration import Op
+
+# Kernels number pixels and channels in 32 bits.
+MAX_PIXELS = 2**30
+
+_TRIPLE = "Tensor query, Tensor key, Tensor value"
+
+
+def _check_map(op: str, name: str, map: Tensor, layout: str, like: Tensor | None = None) -> None:
+    tensors.check_tensor(op, name, map, layout, like)
+    tensors.check_filled(op, name, map)
+    if map.shape[2] * map.shape[3] > MAX_PIXELS:
+        raise ValueError(f"{op}: {name} has shape {list(map.shape)}; the limit is 2^30 pixels")
+    if like is not None:
+        tensors.check_same_dtype(op, name, map, like)
+        if map.shape[0] != like.shape[0]:
+            raise ValueError(f"{op}: {name} has a batch of {map.shape[0]}, but query {like.shape[0]}")
+
+
+def _check_triple(
+    op: str, query: Tensor, key: Tensor, value: Tensor, heads: int = 1, scale: float = 1.0
+) -> None:
+    _check_map(op, "query", query, "B, D, H, W")
+    _check_map(op, "key", key, "B, D, h, w", query)
+    _check_map(op, "value", value, "B, C, h, w", query)
+    if key.shape[1] != query.shape[1]:
+        raise ValueError(f"{op}: key needs query's {query.shape[1]} channels, got {key.shape[1]}")
+    if value.shape[2:] != key.shape[2:]:
+        raise ValueError(
+            f"{op}: value needs key's size {list(key.shape[2:])}, got {list(value.shape[2:])}"
+        )
+    if heads < 1 or query.shape[1] % heads or value.shape[1] % heads:
+        raise ValueError(
+            f"{op}: heads must divide query's {query.shape[1]} channels "
+            f"and value's {value.shape[1]}, got {heads}"
+        )
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"{op}: scale must be finite, got {scale}")
+
+
+def _output(query: Tensor, value: Tensor) -> Tensor:
+    batch, _, height, width = query.shape
+    return tensors.empty_like(query, (batch, value.shape[1], height, width))
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty((like.shape[0], *shape), dtype=torch.float32)
+
+
+def _kernels(name: str) -> dict[str, str]:
+    modules = {"cpu": "cpu", "triton": "triton", "cuda": "portable", "reference": "portable"}
+    return {backend: f"{__package__}.{each}_backend:{name}" for backend, each in modules.items()}
+
+
+_position = Op(
+    "position_attention",
+    operands=_TRIPLE,
+    options="int heads, float scale",
+    check=_check_triple,
+    # With the logarithm of each query's softmax denominator.
+    allocate=lambda query, key, value, heads, scale: (
+        _output(query, value),
+        _floats(query, heads, query.shape[2] * query.shape[3]),
+    ),
+    reference=reference.position_attention,
+    kernels=_kernels("position"),
+    extras=1,
+    keeps_output=True,
+)
+_channel = Op(
+    "channel_attention",
+    operands="Tensor x",
+    check=lambda op, x: _check_map(op, "x", x, "B, C, H, W"),
+    allocate=lambda x: (tensors.empty_like(x), _floats(x, x.shape[1], x.shape[1])),
+    reference=reference.channel_attention,
+    kernels=_kernels("channel"),
+    extras=1,
+)
+_fast = Op(
+    "fast_attention",
+    operands=_TRIPLE,
+    check=_check_triple,
+    allocate=lambda query, key, value: (
+        _output(query, value),
+        _floats(query, key.shape[1], value.shape[1]),
+    ),
+    reference=reference.fast_attention,
+    kernels=_kernels("fast"),
+    extras=1,
+)
+
+
+def position_attention(
+    query: Tensor, key: Tensor, value: Tensor, *, heads: int = 1, scale: float = 1.0
+) -> Tensor:
+    """softmax(scale · QKᵀ)V over pixels: exact, and in memory linear in them, backward too.
+
+    Args:
+        query: [B, D, H, W], in any memory format. A channels-last query gives such a result.
+        key: [B, D, h, w].
+        value: [B, C, h, w].
+        heads: how many equal runs of channels attend on their own.
+        scale: 1 in DANet; (D / heads) ** -0.5 in a transformer.
+
+    Returns:
+        [B, C, H, W].
+    """
+    return _position(*tensors.autocast(query, key, value), heads, scale)
+
+
+def channel_attention(x: Tensor) -> Tensor:
+    """softmax(−XXᵀ)X over the channels of x [B, C, H, W], as in DANet's released code."""
+    return _channel(*tensors.autocast(x))
+
+
+def fast_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """FANet's Q̂(K̂ᵀV), where each pixel's query and key have unit length. No softmax, and no 1/N.
+
+    Shapes are those of `position_attention`.
+    """
+    return _fast(*tensors.autocast(query, key, value))
+
+
+def position_attention_map(
+    query: Tensor,
+    key: Tensor,
+    pixels_yx: Sequence[tuple[int, int]],
+    *,
+    heads: int = 1,
+    scale: float = 1.0,
+) -> Tensor:
+    """Where the chosen query pixels look: [B, heads, len(pixels_yx), h, w], each summing to 1."""
+    op = "position_attention_map"
+    _check_triple(op, query, key, key, heads, scale)
+    height, width = query.shape[2:]
+    for y, x in pixels_yx:
+        if not (0 <= y < height and 0 <= x < width):
+            raise IndexError(f"{op}: pixels_yx has ({y}, {x}), outside the {height}x{width} query")
+    rows, columns = [y for y, _ in pixels_yx], [x for _, x in pixels_yx]
+    chosen = query[:, :, rows, columns][..., None]
+    return reference.position_weights(chosen, key, heads, scale).unflatten(3, key.shape[2:])

@@ -1,0 +1,41 @@
+"""The attention ops in plain PyTorch. This defines them."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from pano_kernels.ops import tensors
+
+SHORTEST_NORM = 1e-12
+
+
+def as_tokens(map: Tensor, heads: int = 1) -> Tensor:
+    """[B, heads, C / heads, H·W], in the type of sums."""
+    return map.to(tensors.compute_dtype(map.dtype)).flatten(2).unflatten(1, (heads, -1))
+
+
+def _as_map(tokens: Tensor, like: Tensor) -> Tensor:
+    map = tokens.flatten(1, 2).unflatten(2, like.shape[2:]).to(like.dtype)
+    return map.contiguous(memory_format=tensors.memory_format(like))
+
+
+def position_weights(query: Tensor, key: Tensor, heads: int, scale: float) -> Tensor:
+    """[B, heads, query pixels, key pixels]."""
+    with tensors.without_autocast(query):
+        return (as_tokens(query, heads).mT @ as_tokens(key, heads) * scale).softmax(-1)
+
+
+def position_attention(query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float) -> Tensor:
+    with tensors.without_autocast(query):
+        return _as_map(as_tokens(value, heads) @ position_weights(query, key, heads, scale).mT, query)
+
+
+def channel_attention(x: Tensor) -> Tensor:
+    tokens = as_tokens(x)
+    with tensors.without_autocast(x):
+        return _as_map((-(tokens @ tokens.mT)).softmax(-1) @ tokens, x)
+
+
+def fast_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    with tensors.without_autocast(query):
+        queries, keys = (F.normalize(as_tokens(each), dim=2, eps=SHORTEST_NORM) for each in (query, key))
+        return _as_map((as_tokens(value) @ keys.mT) @ queries, query)

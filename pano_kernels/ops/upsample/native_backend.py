@@ -1,0 +1,67 @@
+"""Runs the output ops on the C++ or CUDA kernels, which take the same arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops import native
+
+# run(kernel's name, the tensor that it fills, *arguments)
+Run = Callable[..., None]
+
+
+def _on_cpu(kernel: str, result: Tensor, *arguments: Any) -> None:
+    native.run_on_cpu(kernel, [result], *arguments)
+
+
+def _on_gpu(kernel: str, result: Tensor, *arguments: Any) -> None:
+    getattr(native.module("cuda"), kernel)(*arguments, native.queue(result))
+
+
+def _resize(logits: Tensor, size: Sequence[int], align_corners: bool) -> tuple[Any, ...]:
+    """Resize of csrc/common/upsample.h."""
+    return native.view(logits), *logits.shape, *size, align_corners
+
+
+class _Argmax(NamedTuple):
+    run: Run
+
+    def forward(self, labels: Tensor, logits: Tensor, size: Sequence[int], align_corners: bool) -> None:
+        self.run("upsample_argmax", labels, _resize(logits, size, align_corners), labels.data_ptr())
+
+
+class _Loss(NamedTuple):
+    run: Run
+    columns_a_sum: int  # how many output columns share an entry of the kernel's partial sums
+
+    def _call(
+        self, kernel: str, result: Tensor, extra: tuple[Any, ...], log_sums: Tensor, logits: Tensor,
+        target: Tensor, weight: Tensor | None, ignore_index: int, align_corners: bool,
+    ) -> None:  # fmt: skip
+        target, weight = target.contiguous(), None if weight is None else weight.float().contiguous()
+        weights = 0 if weight is None else weight.data_ptr()
+        loss = target.data_ptr(), weights, ignore_index, log_sums.data_ptr()
+        self.run(kernel, result, _resize(logits, target.shape[1:], align_corners), loss, *extra)
+
+    def forward(
+        self, loss: Tensor, total_weight: Tensor, log_sums: Tensor, logits: Tensor, *others: Any
+    ) -> None:
+        strips = -(-log_sums.shape[2] // self.columns_a_sum)
+        sums = log_sums.new_empty((len(logits) * logits.shape[2] * strips, 2))
+        self._call("upsample_loss", log_sums, (sums.data_ptr(),), log_sums, logits, *others)
+        total, weight = sums.sum(0)
+        torch.add(weight, weight == 0, out=total_weight)
+        torch.div(total, total_weight, out=loss)
+
+    def backward(
+        self, gradients: Sequence[Tensor], upstream: Tensor, total_weight: Tensor, *others: Any
+    ) -> None:
+        factor = upstream / total_weight
+        extra = factor.data_ptr(), native.view(gradients[0])
+        self._call("upsample_loss_backward", gradients[0], extra, *others)
+
+
+cpu_argmax, cuda_argmax = _Argmax(_on_cpu), _Argmax(_on_gpu)
+cpu_loss, cuda_loss = _Loss(_on_cpu, 2**22), _Loss(_on_gpu, 256)

@@ -1,0 +1,16 @@
+"""One small case of each kind that the kernels treat differently, for the tests that all ops share."""
+
+import pytest
+
+from support import deform
+from support.attention import Channel, Fast, Position
+from support.upsample import Loss
+
+CASES = {
+    **deform.KINDS,
+    "position": Position(heads=2, scale=0.7),
+    "channel": Channel(),
+    "fast": Fast(),
+    "loss": Loss(),
+}
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
