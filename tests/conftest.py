@@ -78,6 +78,12 @@ def deterministic():
 
 
 @pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def run_python():
     """Runs code in a new process that has imported torch and this process's pk."""
 

@@ -1,1 +1,29 @@
-"""Networks and the `pano` command."""
+"""Segmentation networks on pano_kernels. Names load on first use, so `pano` starts without torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pano_models.catalogue import create_model, list_models
+    from pano_models.labels import Classes
+    from pano_models.networks.segmenter import Heads, Preprocessing, Segmenter
+    from pano_models.weights.loading import load_model
+    from pano_models.weights.own_format import save_model
+
+_HOMES = {
+    "Classes": "labels",
+    "Heads": "networks.segmenter",
+    "Preprocessing": "networks.segmenter",
+    "Segmenter": "networks.segmenter",
+    "create_model": "catalogue",
+    "list_models": "catalogue",
+    "load_model": "weights.loading",
+    "save_model": "weights.own_format",
+}
+__all__ = ["Classes", "Heads", "Preprocessing", "Segmenter", "create_model", "list_models", "load_model", "save_model"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

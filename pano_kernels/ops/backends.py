@@ -123,10 +123,10 @@ def choose(
         return "reference"
     if not native.is_built():
         raise BackendError(f"{op}: {native.UNBUILT}")
-    reasons = []
     for candidate in candidates:
-        if not (reason := _refusal(candidate, device, dtype)):
+        if not _refusal(candidate, device, dtype):
             return candidate
-        reasons.append(f"{candidate}: {reason}")
-    _warn_once(f"pano_kernels runs its slow references on {device}. " + ". ".join(reasons))
+    # The last choice's reason is the same for every op, so this is said once.
+    reason = _refusal(candidates[-1], device, dtype)
+    _warn_once(f"pano_kernels runs on plain PyTorch on {device}. Its {candidates[-1]} kernels: {reason}")
     return "reference"

@@ -16,6 +16,10 @@ class Case:
         generator = torch.Generator().manual_seed(seed)
         return self.draw(lambda *shape: torch.randn(shape, generator=generator))
 
+    def traceable(self, device):
+        """`ours`, in a form that torch.compile can trace."""
+        return self.ours
+
     def on(self, backend, dtype=torch.float32):
         if backend.name not in self.backends:
             pytest.skip(f"{self.op} has no {backend.name} kernel")

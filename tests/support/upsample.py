@@ -29,7 +29,13 @@ class Loss(Case):
         return F.interpolate(logits, self.out_size, mode="bilinear", align_corners=self.align_corners)
 
     def ours(self, logits):
-        target, weight = labels(self, logits.device)
+        return self.with_labels(logits, *labels(self, logits.device))
+
+    def traceable(self, device):
+        target, weight = labels(self, torch.empty(0, device=device).device)
+        return lambda logits: self.with_labels(logits, target, weight)
+
+    def with_labels(self, logits, target, weight):
         return pk.upsample_cross_entropy(logits, target, weight=weight, align_corners=self.align_corners)
 
     def oracle(self, logits):
@@ -38,13 +44,8 @@ class Loss(Case):
         return F.cross_entropy(self.resized(logits), target, weight, ignore_index=255)
 
 
-@torch.compiler.assume_constant_result
-def labels(loss, device):
-    return _labels(loss, device)
-
-
 @functools.cache
-def _labels(loss, device):
+def labels(loss, device):
     generator = torch.Generator().manual_seed(3)
     target = torch.randint(loss.classes + 1, (loss.batch, *loss.out_size), generator=generator)
     target[target == loss.classes] = 255

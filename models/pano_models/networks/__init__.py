@@ -1,0 +1,1 @@
+"""The networks, thin over pano_kernels, behind the interface of segmenter.py."""

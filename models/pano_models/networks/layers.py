@@ -1,0 +1,33 @@
+"""Small parts that several networks share."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def resize(x: Tensor, size: Sequence[int], align_corners: bool = True) -> Tensor:
+    if x.shape[2:] == tuple(size):
+        return x
+    resized: Tensor = F.interpolate(x, tuple(size), mode="bilinear", align_corners=align_corners)
+    return resized
+
+
+def conv_unit(
+    inputs: int,
+    outputs: int,
+    kernel: int | tuple[int, int],
+    *activation: nn.Module,
+    stride: int = 1,
+    dilation: int = 1,
+    padding: int | None = None,
+) -> nn.Sequential:
+    """Convolution, BatchNorm and any activation. It keeps the size unless `padding` says otherwise."""
+    height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
+    same = dilation * (height - 1) // 2, dilation * (width - 1) // 2
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, same if padding is None else padding, dilation, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), *activation)
+
+
+def depthwise(channels: int) -> nn.Conv2d:
+    return nn.Conv2d(channels, channels, 3, padding=1, groups=channels)

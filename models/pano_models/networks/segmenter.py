@@ -1,0 +1,93 @@
+"""The interface that every network shares."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import pano_kernels as pk
+from pano_kernels.ops.tensors import memory_format
+from pano_models.labels import VOID, Classes
+from pano_models.networks.layers import resize
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """A network's input is (RGB / 255 − mean) / std."""
+
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+    def __post_init__(self) -> None:
+        finite = all(math.isfinite(each) for each in (*self.mean, *self.std))
+        if not (len(self.mean) == len(self.std) == 3 and finite and min(self.std) > 0):
+            raise ValueError(f"preprocessing needs three means and three positive stds, got {self}")
+
+    def __call__(self, pictures: Tensor) -> Tensor:
+        """uint8 RGB [B, 3, H, W] to a network's float32 input."""
+        if pictures.dtype != torch.uint8:
+            raise TypeError(f"preprocessing takes uint8 pictures, got {pictures.dtype}")
+        mean, std = torch.tensor([self.mean, self.std], device=pictures.device)[..., None, None]
+        return pictures.float().div_(255).sub_(mean).div_(std)
+
+
+IMAGENET = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+class Heads(NamedTuple):
+    """A network's maps, each at its own size: what training and adaptation work on."""
+
+    main: Tensor  # logits
+    aux: Tensor | None  # second logits, if asked for and the network has them
+    feature: Tensor  # what feature-level adaptation aligns
+    backbone: Tensor  # the encoder's last stage
+
+
+class Segmenter(nn.Module):
+    """A segmentation network. A subclass supplies `run`, and inherits the rest."""
+
+    align_corners = True
+    preprocessing = Preprocessing()
+    smallest_side = 1  # a smaller picture is enlarged first
+    # The name and options that `create_model` takes to build it again.
+    architecture: tuple[str, dict[str, Any]] | None = None
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.classes = Classes.numbered(num_classes)
+
+    def run(self, x: Tensor, aux: bool) -> Heads:
+        raise NotImplementedError
+
+    def heads(self, x: Tensor, *, aux: bool = True) -> Heads:
+        """Run the network on preprocessed pictures [B, 3, H, W], short of the last resize."""
+        if x.dim() != 4 or x.shape[1] != 3 or not x.is_floating_point():
+            raise ValueError(
+                f"{type(self).__name__}: x must be floating-point [B, 3, H, W], got {x.dtype} "
+                f"{list(x.shape)}; model.preprocessing turns uint8 pictures into that"
+            )
+        x = resize(x, [max(side, self.smallest_side) for side in x.shape[2:]])
+        return self.run(x.contiguous(memory_format=torch.channels_last), aux)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits [B, outputs, H, W]."""
+        logits = self.heads(x, aux=False).main.contiguous(memory_format=memory_format(x))
+        return resize(logits, x.shape[2:], self.align_corners)
+
+    @torch.no_grad()
+    def predict(self, x: Tensor, size: tuple[int, int] | None = None) -> Tensor:
+        """Labels, int64 [B, H, W] or of `size`, with 255 for void. Full-size logits never exist."""
+        logits = self.heads(x, aux=False).main
+        outputs = pk.upsample_argmax(logits, size or x.shape[2:], align_corners=self.align_corners)
+        void = self.classes.void_output
+        return outputs if void is None else torch.where(outputs == void, VOID, outputs - (outputs > void).long())
+
+    def loss(self, logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
+        """The cross-entropy of `heads(x).main` or `.aux` with labels [B, H, W]. Void is ignored."""
+        if (void := self.classes.void_output) is not None:
+            target = target + ((target >= void) & (target != VOID))
+            if weight is not None:
+                weight = torch.cat([weight[:void], weight.new_zeros(1), weight[void:]])
+        return pk.upsample_cross_entropy(logits, target, weight=weight, align_corners=self.align_corners)

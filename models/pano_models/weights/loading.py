@@ -1,0 +1,19 @@
+"""One way in for every kind of weights."""
+
+import os
+from typing import Any
+
+from pano_models.networks.segmenter import Segmenter
+from pano_models.weights import own_format, published, reading
+
+
+def load_model(path: str | os.PathLike[str], **options: Any) -> Segmenter:
+    """Load a network in evaluation mode, on the CPU, or raise ValueError if anything does not fit.
+
+    `path` is a file of `save_model`, a published checkpoint, or a Hugging Face SegFormer's folder
+    or "owner/name". `options` say what a checkpoint cannot, which is DANet's `stride=8`.
+    """
+    with reading.naming(path):
+        stored = reading.read(path)
+        reader = own_format.load if own_format.METADATA_KEY in stored.metadata else published.load
+        return reader(stored, options).eval()

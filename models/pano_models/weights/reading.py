@@ -1,0 +1,115 @@
+"""Finds a weights file and reads its tensors. Nothing in a file is ever run."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import torch
+from torch import Tensor
+
+State = dict[str, Tensor]
+
+_FOLDER_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_FOLDER_SETTINGS = ("config.json", "preprocessor_config.json")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.tar)(?<!\.ckpt)(?<!\.safetensors)")
+
+
+class Stored(NamedTuple):
+    state: State
+    metadata: dict[str, str]  # a safetensors file's
+    folder: Path
+
+    def settings(self, name: str) -> dict[str, Any] | None:
+        """A JSON file beside the weights, as the Hugging Face layout has them."""
+        path = self.folder / name
+        settings = json.loads(path.read_bytes()) if path.exists() else None
+        if not isinstance(settings, dict | None):
+            raise ValueError(f"{name} must hold a JSON object")
+        return settings
+
+
+def _download(name: str) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise ImportError(
+            f"{name} is no file or folder. To fetch it from the Hugging Face hub: pip install huggingface_hub"
+        ) from None
+    for weights in _FOLDER_WEIGHTS:
+        folder = Path(snapshot_download(name, allow_patterns=[weights, *_FOLDER_SETTINGS]))
+        if (folder / weights).exists():
+            break
+    return folder
+
+
+def _locate(source: str | os.PathLike[str], from_hub: bool) -> Path:
+    path = Path(source)
+    # A name under a folder that exists is a mistyped path, and no business of the hub's.
+    if from_hub or (isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.parent.exists()):
+        path = _download(str(source))
+    if path.is_dir():
+        for name in _FOLDER_WEIGHTS:
+            if (path / name).exists():
+                return path / name
+        raise FileNotFoundError(f"{source} holds neither {' nor '.join(_FOLDER_WEIGHTS)}")
+    return path
+
+
+class _Unread:
+    """Stands in for the NumPy scores that training scripts save beside their weights."""
+
+    def __init__(self, *_: object) -> None: ...
+    def __setstate__(self, _: object) -> None: ...
+
+
+def _read_pickled(path: Path) -> State:
+    names = "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"
+    with path.open("rb") as file, torch.serialization.safe_globals([(_Unread, name) for name in names]):
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # A damaged pickle can raise anything.
+            needed = re.search(r"GLOBAL (\S+)", str(error))
+            raise ValueError(
+                f"it holds a pickled {needed[1]}, which would run code; save the state dict alone"
+                if needed
+                else "it is cut short, or is neither a safetensors file nor a PyTorch checkpoint"
+            ) from error
+    if isinstance(content, dict):
+        content = content.get("state_dict", content)
+    if not isinstance(content, dict) or not all(
+        isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items()
+    ):
+        raise ValueError("it holds no state dict, either bare or under the key 'state_dict'")
+    return content
+
+
+@contextlib.contextmanager
+def naming(source: str | os.PathLike[str]) -> Iterator[None]:
+    """Puts the source's name before what is wrong with it."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot load {source}: {error}") from error.__cause__
+
+
+def read(source: str | os.PathLike[str], from_hub: bool = False) -> Stored:
+    """Read a file, a Hugging Face folder, or a hub model by its "owner/name"."""
+    path, metadata = _locate(source, from_hub), {}
+    with path.open("rb") as file:
+        is_safetensors = file.read(10)[8:] == b'{"'
+    if is_safetensors:
+        try:
+            with safetensors.safe_open(path, "pt") as opened:
+                state = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+                metadata = opened.metadata() or {}
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is a damaged safetensors file ({error})") from error
+    else:
+        state = _read_pickled(path)
+    state = {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in state.items()}
+    return Stored(state, metadata, path.parent)

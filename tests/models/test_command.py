@@ -1,0 +1,181 @@
+"""The `pano` command, as users run it."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from pano_models import cli, create_model, load_model, pictures, save_model
+from support import published
+
+RGB = np.random.default_rng(0).integers(256, size=(37, 50, 3), dtype=np.uint8)
+
+
+@pytest.fixture
+def pano(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pano", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        captured = capsys.readouterr()
+        return exit.value.code, f"{captured.out}{captured.err}{exit.value.code or ''}"
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    torch.manual_seed(0)
+    save_model(create_model("segformer_b0", 6), path := tmp_path_factory.mktemp("weights") / "model.safetensors")
+    return path
+
+
+@pytest.fixture
+def segment(pano, weights, tmp_path):
+    return lambda *more, out=tmp_path / "out": pano("segment", "--weights", weights, "--out", out, "--device", "cpu", *more)
+
+
+def put(path, pixels=RGB, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def results(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def test_labels_and_overlay(segment, weights, tmp_path):
+    assert segment(put(tmp_path / "a.png"))[0] == 0
+    model = load_model(weights)
+    x = (torch.tensor(RGB) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    expected = model(x.permute(2, 0, 1)[None]).argmax(1)[0].numpy()
+    labels = np.asarray(Image.open(tmp_path / "out/labels/a.png"))
+    assert len(np.unique(expected)) > 1
+    assert (labels == expected).mean() > 0.999
+    overlay = np.asarray(Image.open(tmp_path / "out/overlays/a.png"))
+    assert abs(overlay - (RGB + np.array(model.classes.palette)[labels]) / 2).max() <= 1
+
+
+def test_a_folder_with_awkward_names_twice(segment, tmp_path):
+    for name in ("a.png", "a.JPG", "sub/a.png", "straße [bold] 1.5.webp"):
+        put(tmp_path / name)
+    put(tmp_path / "dot.bmp", RGB[:1, :1])
+    (tmp_path / "._a.png").write_text("a resource fork")
+    (tmp_path / "notes.txt").write_text("no picture")
+    (tmp_path / "sub" / "loop").symlink_to(tmp_path)
+    for _ in range(2):
+        assert segment(tmp_path)[0] == 0
+        expected = ["a.JPG.png", "a.png.png", "dot.png", "straße [bold] 1.5.png", "sub/a.png"]
+        assert results(tmp_path / "out/labels") == results(tmp_path / "out/overlays") == expected
+
+
+def test_unreadable_pictures_are_named_and_the_rest_done(segment, tmp_path):
+    whole = put(tmp_path / "good.jpg").read_bytes()
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "[red]text.png").write_text("hello")
+    names = "cut.jpg", "[red]text.png", "absent.png", "good.jpg"
+    code, output = segment(*(tmp_path / name for name in names))
+    assert code
+    assert [name in output for name in names] == [True, True, True, False]
+    assert "3 of 4 pictures failed" in output
+    assert results(tmp_path / "out") == ["labels/good.png", "overlays/good.png"]
+
+
+def test_true_labels_are_never_overwritten(segment, tmp_path):
+    truth = put(tmp_path / "labels/a.png").read_bytes()
+    code, output = segment(put(tmp_path / "images/a.png").parent, out=tmp_path)
+    assert code
+    assert "choose another --out" in output
+    assert (tmp_path / "labels/a.png").read_bytes() == truth
+
+
+def test_a_large_picture_is_shrunk_for_the_network_only(segment, tmp_path):
+    large = Image.fromarray(RGB).resize((200, 148))
+    put(tmp_path / "in/large.png", np.asarray(large))
+    put(tmp_path / "in/small.png", np.asarray(large.resize((50, 37), Image.Resampling.BICUBIC)))
+    assert segment(tmp_path / "in", "--max-pixels", 37 * 50)[0] == 0
+    full, small = (Image.open(tmp_path / f"out/labels/{name}.png") for name in ("large", "small"))
+    assert full.size == (200, 148)
+    assert (np.asarray(full.resize(small.size, Image.Resampling.NEAREST)) == np.asarray(small)).mean() > 0.85
+
+
+def test_refusals(pano, segment, tmp_path):
+    (tmp_path / "empty").mkdir()
+    picture, out = put(tmp_path / "a.png"), tmp_path / "out"
+    for (code, output), message in (
+        (pano("segment", picture, "--out", out), "weights"),
+        (pano("segment", picture, "--out", out, "--weights", picture), "cannot load"),
+        (segment(tmp_path / "empty"), "no pictures in"),
+        (segment(picture, "--device", "cuda:99"), "torch sees"),
+    ):
+        assert code
+        assert message in output
+    assert not out.exists()
+
+
+def test_pictures_as_people_have_them(tmp_path):
+    grey, exif = RGB[..., 0], Image.Exif()
+    exif[0x0112] = 6  # turn a quarter clockwise
+    grey_rgb, palette = np.stack([grey] * 3, 2), Image.fromarray(RGB // 128 * 255).quantize()
+    palette.save(tmp_path / "palette.png", transparency=bytes(range(8)))
+    for path, expected in (
+        (put(tmp_path / "grey.png", grey), grey_rgb),
+        (put(tmp_path / "deep.png", grey.astype(np.uint16) * 257), grey_rgb),
+        (put(tmp_path / "deep.pgm", grey.astype(np.uint16) * 257), grey_rgb),
+        (put(tmp_path / "alpha.png", np.dstack([RGB, grey])), RGB),
+        (put(tmp_path / "turned.png", np.rot90(RGB), exif=exif), RGB),
+        (put(tmp_path / "misnamed.jpg", format="PNG"), RGB),
+        (tmp_path / "palette.png", RGB // 128 * 255),
+    ):
+        assert np.array_equal(pictures.read_rgb(path), expected), path.name
+    with pytest.raises(ValueError, match="no agreed white"):
+        pictures.read_rgb(put(tmp_path / "float.tif", grey.astype(np.float32)))
+
+
+@pytest.mark.parametrize("side", [12_000, 60_000])
+def test_oversized_pictures_are_refused_unread(side, tmp_path):
+    (tmp_path / "huge.ppm").write_text(f"P6 {side} {side} 255\n")
+    with pytest.raises(ValueError, match="limit"):
+        pictures.read_rgb(tmp_path / "huge.ppm")
+
+
+def test_real_panoramas_run_on_the_native_kernels(pano, shared, tmp_path):
+    checkpoint = published.saved(published.state_dict(shared, "trans4pass_tiny"), tmp_path)
+    sizes = {"annular_pass_a_2048x692": (2048, 692), "indoor_bedroom_1024x512": (1024, 512)}
+    inputs = [shared / "data" / "panoramas" / f"{name}.jpg" for name in sizes]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert pano("segment", *inputs, "--weights", checkpoint, "--out", tmp_path, "--device", "cpu")[0] == 0
+    calls = {each.key: each.count for each in profile.key_averages()}
+    ops = "deform_conv2d", "deform_mlp", "position_attention", "upsample_argmax"
+    assert [calls[f"pano_kernels::{op}"] for op in ops] == [2 * 5, 2 * 8, 2 * 8, 2]
+    assert "aten::gather" not in calls  # which the references use
+    for name, size in sizes.items():
+        labels = Image.open(tmp_path / "labels" / f"{name}.png")
+        assert labels.size == size
+        assert 1 < len(np.unique(labels)) <= 19
+
+
+def test_info(pano, monkeypatch):
+    code, output = pano("info")
+    assert code == 0
+    assert re.search(rf"torch {re.escape(torch.__version__)}.*instruction set \w+.*cpu: available", output, re.S)
+    for name, result in (("is_available", True), ("device_count", 1), ("get_device_capability", (6, 1)), ("get_device_name", "GTX 1080 Ti"), ("get_arch_list", ["sm_75"])):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, result=result: result)
+    assert re.search(r"sm_61.*triton: unavailable.*cu126.*CUDA 12\.9.*TensorRT 8\.6\.1", pano("info")[1], re.S)
+
+
+def test_demo(pano):
+    code, output = pano("demo", "--device", "cpu")
+    differences = [float(each) for each in re.findall(r"\de[-+]\d\d", output)]
+    assert (code, len(differences)) == (0, 7)
+    assert max(differences) < 5e-3
+
+
+def test_the_command_starts_without_torch():
+    code = "import sys, pano_models.cli.jobs; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
