@@ -15,10 +15,21 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import results
-
 ROOT = Path(__file__).resolve().parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+sys.path.insert(0, str(ROOT / "models"))  # The project need not be installed.
+from harness import results  # noqa: E402
+
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "-p",
+    "no:cacheprovider",
+    "--tb=short",
+    "-W",
+    "ignore",
+]
 SMALL_CASES = "test_smallest_of_each_kind"
 _REFUSALS = re.compile(r"Device not supported|not supported on this|Failed to initialize", re.I)
 
@@ -41,13 +52,21 @@ class Check:
         end = start + share * (self.deadline - start)
         with tempfile.TemporaryFile("w+") as log:
             process = subprocess.Popen(
-                command, cwd=ROOT, env=self.environment, stdout=log, stderr=log, start_new_session=True
+                command,
+                cwd=ROOT,
+                env=self.environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
             try:
                 yield
                 status = "failed" if process.wait(max(0, end - time.monotonic())) else "passed"
             except subprocess.TimeoutExpired:
                 status = "timed out"
+                process.send_signal(signal.SIGINT)  # pytest then reports what it has.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -55,7 +74,7 @@ class Check:
             text = log.read().strip()
         if status == "failed" and refusals and refusals.search(text):
             status = "skipped"
-        text = "\n".join(text.splitlines()[-2:]) if status == "passed" else text[-6000:]
+        text = "\n".join(text.splitlines()[-2:]) if status == "passed" else text[-12000:]
         self.record(name, status, seconds=round(time.monotonic() - start), log=text)
 
     def run(self, *arguments, **options):
@@ -78,16 +97,20 @@ def _sanitizers(check, stack):
 
 
 def _on_gpu(check, caches, benchmarks):
-    parallel = [*PYTEST, "-n", str(max(1, min(12, (os.cpu_count() or 2) - 2)))]
+    parallel = [*PYTEST, "-n", str(max(1, min(13, (os.cpu_count() or 2) - 2))), "--dist=worksteal"]
+    suite = ["tests/ops", "tests/models/test_networks.py", "--backends=cuda,triton", "-m", ""]
     with contextlib.ExitStack() as stack:
         _sanitizers(check, stack)
-        check.run("tests", [*parallel, "tests/ops", "--backends=cuda,triton"], 0.5)
+        check.run("tests", [*parallel, *suite], 0.5)
         # Compile side by side, then forget what was tuned while the GPU was shared.
-        check.run("compilation", [*parallel, "bench", "-k", benchmarks, "--benchmark-disable"], 0.5)
+        compiling = ["-k", f"{benchmarks} and (ours or compiled)", "--benchmark-disable"]
+        check.run("compilation", [*parallel, "bench", *compiling], 0.35)
     for pattern in ("*.autotune.json", "*.best_config"):
         for path in caches.rglob(pattern):
             path.unlink()
-    check.run("benchmarks", [*PYTEST, "bench", "-k", benchmarks, f"--report={check.report}"])
+    timing = ["-k", benchmarks, f"--report={check.report}", "--benchmark-quiet"]
+    suites = (f"bench/test_{name}.py" for name in ("deform", "upsample", "attention"))
+    check.run("benchmarks", [*PYTEST, *suites, *timing])
 
 
 def _rehearsal(check):

@@ -10,6 +10,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pano_kernels as pk
 from pano_kernels.ops import native
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _target(item):
-    return getattr(item, "callspec", None) and item.callspec.params.get("backend") or ""
+    return (getattr(item, "callspec", None) and item.callspec.params.get("backend")) or ""
 
 
 @pytest.fixture(params=TARGETS)
@@ -61,11 +62,14 @@ def backend(request, monkeypatch):
         if instruction_set not in native.module("cpu").instruction_sets():
             pytest.skip(f"this CPU lacks {instruction_set}")
         monkeypatch.setattr(native, "instruction_set", lambda: instruction_set)
-    if name == "triton" and not request.node.get_closest_marker("tuned"):
-        from pano_kernels.ops.triton_launch import Kernel
+    if name == "triton":
+        from pano_kernels.ops import triton_launch
 
+        triton_launch.forget_launches()
         # Compiling every configuration for every test takes too long; test_triton.py has them all.
-        monkeypatch.setattr(Kernel, "configs", lambda self, layer: self.candidates(layer)[:1])
+        if not request.node.get_closest_marker("tuned"):
+            first = lambda kernel, layer: kernel.candidates(layer)[:1]  # noqa: E731
+            monkeypatch.setattr(triton_launch.Kernel, "configs", first)
     with pk.use_backend(name):
         yield Backend(name, device)
 

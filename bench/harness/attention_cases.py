@@ -3,7 +3,6 @@
 import functools
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -104,7 +103,9 @@ class Channel(Attention):
     size: tuple[int, int]
 
     def draw(self, batch, normal):
-        return {"x": normal(batch, self.channels, *self.size) / (self.size[0] * self.size[1]) ** 0.25}
+        return {
+            "x": normal(batch, self.channels, *self.size) / (self.size[0] * self.size[1]) ** 0.25
+        }
 
     def flops(self, batch):
         return 4 * batch * self.size[0] * self.size[1] * self.channels**2

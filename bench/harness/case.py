@@ -45,7 +45,9 @@ class Case:
 
     def operands(self, batch=1, device="cpu", dtype=torch.float32, layout="nchw"):
         generator = torch.Generator(device).manual_seed(0)
-        values = self.draw(batch, lambda *shape: torch.randn(shape, generator=generator, device=device))
+        values = self.draw(
+            batch, lambda *shape: torch.randn(shape, generator=generator, device=device)
+        )
         for name, each in values.items():
             if layout == "nhwc" and each.dim() == 4 and name != "weight":
                 each = each.contiguous(memory_format=torch.channels_last)

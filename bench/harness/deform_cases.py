@@ -94,7 +94,10 @@ class Deform(Case):
         graph = helper.make_graph(
             [node],
             "deform",
-            [helper.make_tensor_value_info(n, TensorProto.FLOAT, t.shape) for n, t in inputs.items()],
+            [
+                helper.make_tensor_value_info(n, TensorProto.FLOAT, t.shape)
+                for n, t in inputs.items()
+            ],
             [helper.make_tensor_value_info("output", TensorProto.FLOAT, None)],
             [numpy_helper.from_array(operands[name].numpy(), name) for name in ("weight", "bias")],
         )

@@ -77,6 +77,7 @@ def peak_bytes(function, device):
         before = torch.cuda.memory_allocated()
         function()
         return torch.cuda.max_memory_allocated() - before
+    native.release_workspace()
     ctypes.CDLL(None).malloc_trim(0)  # Memory that malloc kept would be used unseen.
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident("VmRSS")
@@ -84,11 +85,14 @@ def peak_bytes(function, device):
     return _resident("VmHWM") - before
 
 
-def graph_seconds(function, calls=5):
+def graph_seconds(function, calls):
     """A call's time on the GPU alone, replayed from a CUDA graph on the current side stream."""
+    torch.cuda.empty_cache()
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
-    for _ in range(calls):
-        function()
-    graph.capture_end()
-    return best_seconds(graph.replay, rounds=3, calls=4) / calls
+    try:
+        for _ in range(calls):
+            function()
+    finally:
+        graph.capture_end()
+    return best_seconds(graph.replay, rounds=2, calls=2 if calls > 1 else 1) / calls

@@ -40,7 +40,9 @@ class Argmax(Upsample):
 class Loss(Upsample):
     def draw(self, batch, normal):
         target = (1e3 * normal(batch, *self.out_size)).long() % (self.classes + 1)
-        return super().draw(batch, normal) | {"target": target.masked_fill(target == self.classes, 255)}
+        return super().draw(batch, normal) | {
+            "target": target.masked_fill(target == self.classes, 255)
+        }
 
     def contenders(self):
         return {"ours": plain(self.ours), "eager": plain(self.trusted)}
@@ -52,5 +54,8 @@ class Loss(Upsample):
         return F.cross_entropy(self.resized(logits), target, ignore_index=255)
 
 
-TUNED = {"argmax19": Argmax(19, (100, 512), (400, 2048)), "loss19": Loss(19, (100, 512), (400, 2048))}
+TUNED = {
+    "argmax19": Argmax(19, (100, 512), (400, 2048)),
+    "loss19": Loss(19, (100, 512), (400, 2048)),
+}
 UNTUNED = {"argmax45": Argmax(45, (44, 65), (692, 1030)), "loss45": Loss(45, (44, 65), (692, 1030))}

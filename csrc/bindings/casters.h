@@ -7,8 +7,8 @@
 #include "common/upsample.h"
 
 // Lets `Type` be an argument of a binding or a field of a tuple, through its from_python.
-#define PANO_ARGUMENT(Type)                          \
-  template <>                                        \
+#define PANO_ARGUMENT(Type) \
+  template <>               \
   struct pybind11::detail::type_caster<Type> : pano::Caster<Type> {}
 
 namespace pano {
@@ -85,4 +85,3 @@ inline void from_python(pybind11::handle source, LossTensors& loss) {
 }
 
 }  // namespace pano
-

@@ -6,9 +6,9 @@
 namespace pano::cpu {
 
 inline void from_python(pybind11::handle source, Resources& resources) {
-  View workspace;
+  Address<float> workspace;
   unpack(source, resources.threads, workspace);
-  resources.workspace = static_cast<float*>(workspace.data);
+  resources.workspace = workspace.data;
 }
 
 inline void from_python(pybind11::handle source, DeformTensors& tensors) {
@@ -33,7 +33,7 @@ inline void from_python(pybind11::handle source, MixTensors& t) {
 
 // Binds an entry of the table, with the instruction set as its first argument.
 template <class... Arguments>
-void bind(pybind11::module_& module, const char* name, Index (*Kernels::* entry)(Arguments...)) {
+void bind(pybind11::module_& module, const char* name, Index (*Kernels::*entry)(Arguments...)) {
   const auto call = [entry](const std::string& instruction_set, Arguments... arguments) {
     return (kernels(instruction_set).*entry)(arguments...);
   };

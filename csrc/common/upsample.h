@@ -21,7 +21,9 @@ struct ResizeAxis {
   ResizeAxis(int source_size, int target_size, bool align_corners)
       : source(source_size),
         target(target_size),
-        step(!align_corners ? float(source) / target : target > 1 ? float(source - 1) / (target - 1) : 0),
+        step(!align_corners ? float(source) / target
+             : target > 1   ? float(source - 1) / (target - 1)
+                            : 0),
         origin(align_corners ? 0 : 0.5f) {}
 
   PANO_INLINE int next(int low) const { return low + (low + 1 < source); }

@@ -48,16 +48,18 @@ struct Kernels {
                           Index window_bytes, Resources);
   Index (*deform_backward)(const DeformGeometry&, const DeformTensors&, const View& grad_output,
                            const DeformTensors& gradients, Index window_bytes, Resources);
-  Index (*position_forward)(const AttentionSizes&, const AttentionTensors&, Address<float> log_sums, Resources);
-  Index (*position_backward)(const AttentionSizes&, const AttentionTensors&, Address<float> log_sums,
-                             const AttentionTensors& gradients, Resources);
+  Index (*position_forward)(const AttentionSizes&, const AttentionTensors&, Address<float> log_sums,
+                            Resources);
+  Index (*position_backward)(const AttentionSizes&, const AttentionTensors&,
+                             Address<float> log_sums, const AttentionTensors& gradients, Resources);
   Index (*gram)(const MatrixSizes&, const View& left, const View& right, bool symmetric, int parts,
                 Address<float> sums, Resources);
   Index (*mix)(const MatrixSizes&, const MixTensors&, Resources);
   // As in cuda/api.h, with one pair of `sums` for each source row.
   Index (*upsample_argmax)(const Resize&, Address<Index> classes, Resources);
   Index (*upsample_loss)(const Resize&, const LossTensors&, Address<float> sums, Resources);
-  Index (*upsample_loss_backward)(const Resize&, const LossTensors&, Address<float> factor, const View& gradient, Resources);
+  Index (*upsample_loss_backward)(const Resize&, const LossTensors&, Address<float> factor,
+                                  const View& gradient, Resources);
 };
 
 // Those that were built and that this CPU has, the widest last.

@@ -19,7 +19,8 @@ struct Head {
   Index entry;
   int index;
 
-  Head(const AttentionSizes& sizes, Index map) : entry(map / sizes.heads), index(map % sizes.heads) {}
+  Head(const AttentionSizes& sizes, Index map)
+      : entry(map / sizes.heads), index(map % sizes.heads) {}
 
   // This head's [channels, pixels] of a map, from `first_pixel` on.
   Slice of(const View& map, int channels, Index first_pixel) const {
@@ -36,7 +37,9 @@ class WalkedSide {
         floats_(Index(rows) * kWalkStep),
         data_(arena.take(maps * steps * floats_)) {}
 
-  Block block(Index map, int step) const { return {data_ + (map * steps + step) * floats_, kWalkStep, 1}; }
+  Block block(Index map, int step) const {
+    return {data_ + (map * steps + step) * floats_, kWalkStep, 1};
+  }
   int count(int step) const { return std::min(kWalkStep, pixels_ - step * kWalkStep); }
 
   const int steps;
@@ -50,13 +53,15 @@ class WalkedSide {
 // The own side of one head, as panels of [rows, kPanel pixels].
 class Strip {
  public:
-  Strip(Arena& arena, int rows, int panels) : rows_(rows), data_(arena.take(Index(panels) * rows * kPanel)) {}
+  Strip(Arena& arena, int rows, int panels)
+      : rows_(rows), data_(arena.take(Index(panels) * rows * kPanel)) {}
 
   Block panel(int first_pixel) const { return {data_ + Index(first_pixel) * rows_, kPanel, 1}; }
   Panels operand(int first_pixel) const { return {panel(first_pixel).data, kPanel}; }
 
   void read(const Head& head, const View& map, int first_pixel, int pixels) const {
-    if (pixels % kPanel) std::fill_n(panel(pixels / kPanel * kPanel).data, Index(rows_) * kPanel, 0.0f);
+    if (pixels % kPanel)
+      std::fill_n(panel(pixels / kPanel * kPanel).data, Index(rows_) * kPanel, 0.0f);
     for (int p = 0; p < pixels; p += kPanel) {
       head.of(map, rows_, first_pixel + p).read(panel(p), rows_, std::min(kPanel, pixels - p));
     }
@@ -88,7 +93,8 @@ struct Share {
 };
 
 inline int position_workers(const AttentionSizes& s, int threads) {
-  return workers_for(double(s.batch) * s.heads * s.queries * s.keys * (s.depth + s.channels + 16), threads);
+  return workers_for(double(s.batch) * s.heads * s.queries * s.keys * (s.depth + s.channels + 16),
+                     threads);
 }
 
 class PositionForward {
@@ -115,9 +121,11 @@ class PositionForward {
       const int count = keys.count(step);
       for (int p = 0; p < padded; p += kPanel) {
         const int width = std::min(kPanel, padded - p);
-        multiply(weights_.panel(0), block.transposed(), queries_.operand(p), count, width, depth, false);
+        multiply(weights_.panel(0), block.transposed(), queries_.operand(p), count, width, depth,
+                 false);
         for (int lane = 0; lane < width; lane += kLanes) weigh(p + lane, count, step > 0);
-        multiply(totals_.panel(p), block.from(depth, 0), weights_.operand(0), sizes_.channels, width, count, step > 0);
+        multiply(totals_.panel(p), block.from(depth, 0), weights_.operand(0), sizes_.channels,
+                 width, count, step > 0);
       }
     }
     for (int p = 0; p < padded; p += kLanes) {
@@ -160,10 +168,12 @@ inline Index position_forward(const AttentionSizes& sizes, const AttentionTensor
   const int count = position_workers(sizes, resources.threads), rows = sizes.depth + sizes.channels;
   // Small heads are packed several at a time, so that every worker has strips.
   const Index maps = sizes.batch * sizes.heads;
-  const Index together = std::clamp<Index>((1 << 20) / rows / round_up(sizes.keys, kWalkStep), 1, maps);
+  const Index together =
+      std::clamp<Index>((1 << 20) / rows / round_up(sizes.keys, kWalkStep), 1, maps);
   const int panels = blocks_of(sizes.queries, kPanel);
   const Index even = count / std::gcd<Index>(count, together);
-  const int shares = std::min(panels, round_up(blocks_of(panels, PositionForward::kStripPanels), even));
+  const int shares =
+      std::min(panels, round_up(blocks_of(panels, PositionForward::kStripPanels), even));
 
   Arena arena(resources.workspace);
   const WalkedSide keys(arena, together, rows, sizes.keys);
@@ -178,7 +188,8 @@ inline Index position_forward(const AttentionSizes& sizes, const AttentionTensor
       const int step = int(item % keys.steps), pixels = keys.count(step);
       const Block block = keys.block(item / keys.steps, step);
       head.of(tensors.key, sizes.depth, step * kWalkStep).read(block, sizes.depth, pixels);
-      head.of(tensors.value, sizes.channels, step * kWalkStep).read(block.from(sizes.depth, 0), sizes.channels, pixels);
+      head.of(tensors.value, sizes.channels, step * kWalkStep)
+          .read(block.from(sizes.depth, 0), sizes.channels, pixels);
     });
     for_each_item(slots * shares, count, [&](Index item, int worker) {
       const FlushSubnormals flush;

@@ -54,7 +54,8 @@ class PositionBackward {
       keys_.read(head, tensors_.key, first, part.count);
       values_.read(head, tensors_.value, first, part.count);
       std::fill_n(key_rows_.data, key_rows_.row * part.count, 0.0f);
-      head.of(tensors_.key, sizes_.depth, first).read(key_rows_.transposed(), sizes_.depth, part.count);
+      head.of(tensors_.key, sizes_.depth, first)
+          .read(key_rows_.transposed(), sizes_.depth, part.count);
       for (int step = 0; step < queries.steps; ++step) {
         for (int p = 0; p < part.count; p += kPanel) {
           add_block(queries.block(slot, step), step, queries.count(step), p,
@@ -71,25 +72,33 @@ class PositionBackward {
  private:
   void add_block(Block block, int step, int queries, int p, int keys, bool has_query_sums) const {
     const int depth = sizes_.depth, channels = sizes_.channels, padded = round_up(keys, kLanes);
-    const Block upstream = block.from(depth, 0), weights = weights_.panel(0), grad_scores = grad_scores_.panel(0);
+    const Block upstream = block.from(depth, 0), weights = weights_.panel(0),
+                grad_scores = grad_scores_.panel(0);
     const bool moves = wanted_.query.data || wanted_.key.data;
     const float scale = sizes_.scale;
-    if (moves) multiply(grad_scores, upstream.transposed(), values_.operand(p), queries, keys, channels, false);
+    if (moves)
+      multiply(grad_scores, upstream.transposed(), values_.operand(p), queries, keys, channels,
+               false);
     multiply(weights, block.transposed(), keys_.operand(p), queries, keys, depth, false);
     for (int q = 0; q < queries; ++q) {
-      const float log_sum = *block.at(log_sum_row(sizes_), q), mean = *block.at(mean_row(sizes_), q);
+      const float log_sum = *block.at(log_sum_row(sizes_), q),
+                  mean = *block.at(mean_row(sizes_), q);
       for (int k = q * kPanel; k < q * kPanel + padded; k += kLanes) {
         const Vec weight = exp2(load(weights.data + k) * (scale * kLog2E) - log_sum);
         store(weights.data + k, weight);
-        if (moves) store(grad_scores.data + k, weight * scale * (load(grad_scores.data + k) - mean));
+        if (moves)
+          store(grad_scores.data + k, weight * scale * (load(grad_scores.data + k) - mean));
       }
     }
-    if (wanted_.key.data) multiply(key_sums_.panel(p), block, grad_scores_.operand(0), depth, keys, queries, step > 0);
+    if (wanted_.key.data)
+      multiply(key_sums_.panel(p), block, grad_scores_.operand(0), depth, keys, queries, step > 0);
     if (wanted_.query.data) {
-      multiply(query_sums.from(step * kWalkStep, 0), grad_scores, {key_rows_.at(p, 0), key_rows_.row},
-               queries, depth, keys, has_query_sums);
+      multiply(query_sums.from(step * kWalkStep, 0), grad_scores,
+               {key_rows_.at(p, 0), key_rows_.row}, queries, depth, keys, has_query_sums);
     }
-    if (wanted_.value.data) multiply(value_sums_.panel(p), upstream, weights_.operand(0), channels, keys, queries, step > 0);
+    if (wanted_.value.data)
+      multiply(value_sums_.panel(p), upstream, weights_.operand(0), channels, keys, queries,
+               step > 0);
   }
 
   const AttentionSizes& sizes_;
@@ -105,7 +114,8 @@ inline Index position_backward(const AttentionSizes& sizes, const AttentionTenso
   const Index maps = sizes.batch * sizes.heads;
   // Heads go side by side where that wastes no more workers than cutting up their keys would.
   const int panels = blocks_of(sizes.keys, kPanel);
-  const int together = int(std::max(std::gcd<Index>(maps, most), std::min<Index>(maps, most / panels)));
+  const int together =
+      int(std::max(std::gcd<Index>(maps, most), std::min<Index>(maps, most / panels)));
   const int shares = std::min(panels, most / together), count = together * shares;
 
   Arena arena(resources.workspace);
@@ -125,7 +135,8 @@ inline Index position_backward(const AttentionSizes& sizes, const AttentionTenso
     for_each_worker(int(slots) * shares, [&](int worker) {
       const FlushSubnormals flush;
       const int slot = worker / shares;
-      workers[worker].run(Head(sizes, first + slot), Share(sizes.keys, worker % shares, shares), queries, slot);
+      workers[worker].run(Head(sizes, first + slot), Share(sizes.keys, worker % shares, shares),
+                          queries, slot);
     });
     for_each_run(wanted.query.data ? blocks : 0, count, [&](Index item, int) {
       const Index slot = item / queries.steps;
@@ -133,9 +144,12 @@ inline Index position_backward(const AttentionSizes& sizes, const AttentionTenso
       const Block total = workers[slot * shares].query_sums.from(step * kWalkStep, 0);
       for (int share = 1; share < shares; ++share) {
         const float* part = workers[slot * shares + share].query_sums.at(step * kWalkStep, 0);
-        for (Index i = 0; i < pixels * total.row; i += kLanes) store(total.data + i, load(total.data + i) + load(part + i));
+        for (Index i = 0; i < pixels * total.row; i += kLanes)
+          store(total.data + i, load(total.data + i) + load(part + i));
       }
-      Head(sizes, first + slot).of(wanted.query, sizes.depth, step * kWalkStep).write(total.transposed(), sizes.depth, pixels);
+      Head(sizes, first + slot)
+          .of(wanted.query, sizes.depth, step * kWalkStep)
+          .write(total.transposed(), sizes.depth, pixels);
     });
   }
   return arena.used();

@@ -15,10 +15,12 @@ constexpr int kDepthStep = 128;  // keeps a panel of the right operand in the L1
 class Pixels {
  public:
   Pixels(Arena& arena, int channels, int pixels)
-      : channels(channels), block{arena.take(channels * spread_row(pixels)), spread_row(pixels), 1} {}
+      : channels(channels),
+        block{arena.take(channels * spread_row(pixels)), spread_row(pixels), 1} {}
 
   void read(const View& map, Index entry, Index first, int count) const {
-    for (int c = 0; count % kLanes && c < channels; ++c) store(block.at(c, count / kLanes * kLanes), Vec{});
+    for (int c = 0; count % kLanes && c < channels; ++c)
+      store(block.at(c, count / kLanes * kLanes), Vec{});
     map_pixels(map, entry, 0, first).read(block, channels, count);
   }
 
@@ -41,56 +43,63 @@ class Pixels {
   const Block block;
 };
 
-// As long as half an L2 cache holds, for long streams from memory, and a multiple of `workers` of them.
+// As long as half an L2 cache holds, for long streams from memory, and a multiple of `workers` of
+// them.
 inline int strip_length(const MatrixSizes& sizes, int workers) {
   const int longest = std::clamp((96 << 10) / (sizes.rows + sizes.columns), 192, 1024);
   const int strips = round_up(blocks_of(sizes.pixels, longest), workers);
   return round_up(blocks_of(sizes.pixels, strips), 64);
 }
 
+// Vectors run along the left map's channels, so the sums are held transposed.
 class GramWorker {
  public:
   GramWorker(const MatrixSizes& sizes, bool symmetric, int strip, Arena& arena)
-      : sizes_(sizes), symmetric_(symmetric), strip_(strip), left_(arena, sizes.rows, strip) {
-    const Index row = spread_row(sizes.columns);
-    right_ = {arena.take(row * strip), row, 1};
-    sums_ = {arena.take(row * sizes.rows), row, 1};
+      : sizes_(sizes),
+        symmetric_(symmetric),
+        strip_(strip),
+        left_(arena, sizes.rows, strip),
+        right_(arena, symmetric ? 0 : sizes.columns, strip) {
+    const Index row = spread_row(sizes.rows);
+    turned_ = {arena.take(row * strip), row, 1};
+    sums_ = {arena.take(row * sizes.columns), row, 1};
   }
 
-  void run(const View& left, const View& right, Index entry, int first, int end, float* result) const {
+  void run(const View& left, const View& right, Index entry, int first, int end,
+           float* result) const {
     const int rows = sizes_.rows, columns = sizes_.columns;
-    std::fill_n(sums_.data, sums_.row * rows, 0.0f);
-    if (columns % kLanes) std::fill_n(right_.data, right_.row * strip_, 0.0f);
+    std::fill_n(sums_.data, sums_.row * columns, 0.0f);
+    if (rows % kLanes) std::fill_n(turned_.data, turned_.row * strip_, 0.0f);
     for (; first < end; first += strip_) {
       const int count = std::min(strip_, end - first);
       left_.read(left, entry, first, count);
       for (int p = 0; sizes_.unit && p < count; p += kLanes) left_.normalise(p);
-      if (symmetric_) {
-        copy(right_.transposed(), left_.block, columns, count);
-      } else {
-        map_pixels(right, entry, 0, first).read(right_.transposed(), columns, count);
-      }
-      const int step = blocks_of(count, blocks_of(count, kDepthStep));
+      copy(turned_.transposed(), left_.block, rows, count);
+      // Values that are used once need no copy.
+      Block factors = symmetric_ ? left_.block : map_pixels(right, entry, 0, first).in_place();
+      const bool streams = !symmetric_ && factors.data && rows <= kPanel && factors.column == 1;
+      if (!symmetric_ && !streams) right_.read(right, entry, first, count), factors = right_.block;
+      const int step = streams ? count : blocks_of(count, blocks_of(count, kDepthStep));
       for (int p = 0; p < count; p += step) {
-        for (int j = 0; j < columns; j += kPanel) {
-          const int width = std::min(kPanel, columns - j);
-          multiply(sums_.from(0, j), left_.block.from(0, p), {right_.at(p, j), right_.row},
-                   symmetric_ ? j + width : rows, width, std::min(step, count - p), true);
+        for (int j = 0; j < rows; j += kPanel) {
+          const int width = std::min(kPanel, rows - j);
+          multiply(sums_.from(0, j), factors.from(0, p), {turned_.at(p, j), turned_.row},
+                   symmetric_ ? j + width : columns, width, std::min(step, count - p), true);
         }
       }
     }
-    for (int j = kPanel; symmetric_ && j < columns; j += kPanel) {
-      copy(sums_.from(j, 0), sums_.from(0, j).transposed(), std::min(kPanel, columns - j), j);
+    for (int j = kPanel; symmetric_ && j < rows; j += kPanel) {
+      copy(sums_.from(j, 0), sums_.from(0, j).transposed(), std::min(kPanel, rows - j), j);
     }
-    copy(Block{result, columns, 1}, sums_, rows, columns);
+    copy(Block{result, columns, 1}, symmetric_ ? sums_ : sums_.transposed(), rows, columns);
   }
 
  private:
   const MatrixSizes& sizes_;
   bool symmetric_;
   int strip_;
-  Pixels left_;
-  Block right_, sums_;
+  Pixels left_, right_;
+  Block turned_, sums_;
 };
 
 inline Index gram(const MatrixSizes& sizes, const View& left, const View& right, bool symmetric,
@@ -99,7 +108,8 @@ inline Index gram(const MatrixSizes& sizes, const View& left, const View& right,
   const int count = int(std::min<Index>(items, resources.threads));
   Arena arena(resources.workspace);
   std::vector<GramWorker> workers;
-  for (int i = 0; i < count; ++i) workers.emplace_back(sizes, symmetric, strip_length(sizes, parts), arena);
+  for (int i = 0; i < count; ++i)
+    workers.emplace_back(sizes, symmetric, strip_length(sizes, parts), arena);
   if (!resources.workspace) return arena.used();
 
   for_each_item(items, count, [&](Index item, int worker) {
@@ -122,18 +132,29 @@ class MixWorker {
 
   void run(Index entry, int first, int count) const {
     const int rows = sizes_.rows, columns = sizes_.columns;
+    const Slice output = map_pixels(tensors_.output, entry, 0, first);
+    // A shallow product is quicker than its copy, so it goes straight to the caller's rows.
+    const bool direct = columns <= kPanel && output.in_place().data && output.column == 1 &&
+                        count % kLanes == 0 && !tensors_.through.data && !tensors_.maps[1].data;
     for (int term = 0; term < 2 && tensors_.maps[term].data; ++term) {
       input_.read(tensors_.maps[term], entry, first, count);
       for (int p = 0; sizes_.unit && p < count; p += kLanes) input_.normalise(p);
       const View& view = tensors_.matrices[term];
-      const Block matrix = {static_cast<float*>(view.data) + entry * view.stride[0], view.stride[1], view.stride[2]};
+      const Block matrix = {static_cast<float*>(view.data) + entry * view.stride[0], view.stride[1],
+                            view.stride[2]};
+      for (int i = 0; direct && i < rows; i += kTileRows) {
+        multiply(output.in_place().from(i, 0), matrix.from(i, 0),
+                 {input_.block.data, input_.block.row}, std::min(kTileRows, rows - i), count,
+                 columns, false);
+      }
+      if (direct) return;
       for (int k = 0; k < columns; k += kDepthStep) {
         multiply(output_.block, matrix.from(0, k), {input_.block.at(k, 0), input_.block.row}, rows,
                  count, std::min(kDepthStep, columns - k), term > 0 || k > 0);
       }
     }
     if (tensors_.through.data) take_back(entry, first, count);
-    map_pixels(tensors_.output, entry, 0, first).write(output_.block, rows, count);
+    output.write(output_.block, rows, count);
   }
 
  private:
@@ -167,9 +188,11 @@ inline Index mix(const MatrixSizes& sizes, const MixTensors& tensors, Resources 
   for_each_worker(count, [&](int worker) {
     const FlushSubnormals flush;
     for (Index next = total * worker / count, end = total * (worker + 1) / count; next < end;) {
-      const Index taken = std::min({Index(strip / kCacheLine), end - next, vectors - next % vectors});
+      const Index taken =
+          std::min({Index(strip / kCacheLine), end - next, vectors - next % vectors});
       const int first = int(next % vectors) * kCacheLine;
-      workers[worker].run(next / vectors, first, std::min(int(taken) * kCacheLine, sizes.pixels - first));
+      workers[worker].run(next / vectors, first,
+                          std::min(int(taken) * kCacheLine, sizes.pixels - first));
       next += taken;
     }
   });

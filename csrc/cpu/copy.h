@@ -89,6 +89,10 @@ struct Slice {
     if (view.dtype == kFloat16) return as(static_cast<Float16*>(view.data));
     as(static_cast<BFloat16*>(view.data));
   }
+  // The caller's own memory, if it is float32.
+  Block in_place() const {
+    return {view.dtype == kFloat32 ? static_cast<float*>(view.data) + first : nullptr, row, column};
+  }
   void read(Block to, Index rows, Index columns) const {
     typed([&](auto from) { copy(to, from, rows, columns); });
   }

@@ -20,7 +20,8 @@ class BackwardWeights {
     for_each_item(plan_.out_channels, plan_.workers, [&](Index output, int) {
       float* row = data_ + output * row_;
       for (int first = 0; first < depth; first += taps * segment) {
-        Slice{weight, output * depth + first, 1, taps}.read({row + first, segment, 1}, taps, segment);
+        Slice{weight, output * depth + first, 1, taps}.read({row + first, segment, 1}, taps,
+                                                            segment);
       }
       std::fill(row + depth, row + row_, 0.0f);
     });
@@ -56,7 +57,8 @@ class BackwardWorker {
     offset_sums_ = {arena.take(Index(2) * slots * room), room, 1};
     mask_sums_ = {arena.take(Index(slots) * room), room, 1};
     for (auto& each : products_) each = arena.take(room);
-    weight_floats_ = wanted.weight.data ? Index(plan.groups) * plan.group_depth * plan.padded_outputs : 0;
+    weight_floats_ =
+        wanted.weight.data ? Index(plan.groups) * plan.group_depth * plan.padded_outputs : 0;
     weight_sums = arena.take(weight_floats_);
     bias_sums = arena.take(Index(plan.groups) * plan.padded_outputs);
   }
@@ -65,15 +67,18 @@ class BackwardWorker {
     std::fill_n(weight_sums, weight_floats_, 0.0f);
     std::fill_n(bias_sums, plan_.groups * plan_.padded_outputs, 0.0f);
     std::fill_n(upstream_.data, upstream_.column * plan_.tile_room, 0.0f);
-    if (plan_.planar) std::fill_n(planar_upstream_.data, plan_.outputs * planar_upstream_.row, 0.0f);
+    if (plan_.planar)
+      std::fill_n(planar_upstream_.data, plan_.outputs * planar_upstream_.row, 0.0f);
     for (float* each : products_) std::fill_n(each, plan_.tile_room, 0.0f);
   }
 
-  void run(const Tile& tile, const BackwardWeights& weights, const View& grad_output) {
+  void run(const Tile& tile, const Tile& next, const BackwardWeights& weights,
+           const View& grad_output) {
     const int pixels = tile.pixels(), outputs = plan_.outputs;
     sampler_.begin(tile);
     for (int group = 0; group < plan_.groups; ++group) {
-      tile.read(plan_.planar ? planar_upstream_ : upstream_, grad_output, Index(group) * outputs, outputs);
+      tile.read(plan_.planar ? planar_upstream_ : upstream_, grad_output, Index(group) * outputs,
+                outputs);
       if (plan_.planar && (wanted_.weight.data || wanted_.bias.data)) {
         copy(upstream_, planar_upstream_, outputs, pixels);
       }
@@ -87,7 +92,8 @@ class BackwardWorker {
         if (!wanted_.weight.data) return;
         const Index row = Index(group) * plan_.group_depth + chunk.first_depth;
         multiply({weight_sums + row * plan_.padded_outputs, plan_.padded_outputs, 1}, samples_,
-                 {upstream_.data, upstream_.column}, chunk.depth, outputs, pixels, true);
+                 {upstream_.data, upstream_.column}, chunk.depth, outputs, pixels, true,
+                 sampler_.prepare_after(chunk, next));
       });
     }
   }
@@ -107,8 +113,9 @@ class BackwardWorker {
   void scatter(const Tile& tile, const Chunk& chunk, Block weights) {
     const int pixels = tile.pixels(), taps = plan_.taps(), sharing = plan_.segments_per_offset;
     if (plan_.planar) {
-      multiply(sample_gradients_, weights.transposed(), {planar_upstream_.data, planar_upstream_.row},
-               chunk.depth, pixels, plan_.outputs, false);
+      multiply(sample_gradients_, weights.transposed(),
+               {planar_upstream_.data, planar_upstream_.row}, chunk.depth, pixels, plan_.outputs,
+               false);
     } else {
       multiply(sample_gradients_.transposed(), upstream_.transposed(), {weights.data, weights.row},
                pixels, chunk.depth, plan_.outputs, false);
@@ -118,14 +125,19 @@ class BackwardWorker {
     const int turn = chunk.first_slot / taps % sharing;
     sampler_.read_offsets(chunk);
     for (int slot = 0; slot < chunk.slots; ++slot) {
-      plan_.planar ? sampler_.locate<true, true>(chunk, slot) : sampler_.locate<false, true>(chunk, slot);
+      plan_.planar ? sampler_.locate<true, true>(chunk, slot)
+                   : sampler_.locate<false, true>(chunk, slot);
       const auto [first, last] = sampler_.reached;
       if (wanted_.input.data && first < last) input_sums.touch(first, last);
       const int segment = (chunk.first_slot + slot) / taps, depth = slot * plan_.segment;
       if (plan_.planar) {
-        scatter_pixels(segment, depth);
+        Lookahead* lookahead = sampler_.prepare_plane_after(chunk, slot);
+        if (wanted_.input.data && segment + 1 < plan_.segments)
+          input_sums.prefetch(*lookahead, tile, segment + 1);
+        scatter_pixels(segment, depth, *lookahead);
       } else {
-        plan_.lanes == 4 ? scatter_channels<4>(segment, depth) : scatter_channels<kLanes>(segment, depth);
+        plan_.lanes == 4 ? scatter_channels<4>(segment, depth)
+                         : scatter_channels<kLanes>(segment, depth);
       }
       if (moves_) add_position_gradients(slot, first_row + slot, turn > 0);
     }
@@ -140,12 +152,14 @@ class BackwardWorker {
   }
 
   // Both scatters also leave the samples, and each corner's product with their gradient.
-  void scatter_pixels(int segment, int depth) const {
+  void scatter_pixels(int segment, int depth, Lookahead& lookahead) const {
     const Sampler at = sampler_;  // A copy, which the stores below cannot alias.
     const bool gathers = moves_ || wanted_.weight.data;
     const float* plane = gathers ? window_.segment(segment) : nullptr;
     float* sums = wanted_.input.data ? input_sums.segment(segment) : nullptr;
+    const int lines = lookahead.share(blocks_of(at.pixels, kLanes));
     for (int p = 0; p < at.pixels; p += kLanes) {
+      lookahead.advance(lines);
       const Vec upstream = load(sample_gradients_.at(depth, p));
       Vec shares[4];
       for (int c = 0; c < 4; ++c) shares[c] = load(at.weights[c] + p);
@@ -184,7 +198,8 @@ class BackwardWorker {
         Index places[4];
         float shares[4];
         V totals[4] = {};
-        for (int c = 0; c < 4; ++c) places[c] = at.places[c][p] * step, shares[c] = at.weights[c][p];
+        for (int c = 0; c < 4; ++c)
+          places[c] = at.places[c][p] * step, shares[c] = at.weights[c][p];
         for (int lane = 0; lane < padded; lane += N) {
           V upstream = load<V>(gradients.data + p * gradients.column + lane);
           if (lane + N == padded) upstream = in_last ? upstream : V{};
@@ -215,7 +230,8 @@ class BackwardWorker {
     for (int p = 0; p < sampler_.pixels; p += kLanes) {
       Vec products[4];
       for (int c = 0; c < 4; ++c) products[c] = load(products_[c] + p);
-      const auto sums = interpolate(products, load(sampler_.fraction_y + p), load(sampler_.fraction_x + p));
+      const auto sums =
+          interpolate(products, load(sampler_.fraction_y + p), load(sampler_.fraction_x + p));
       const Vec scale = sampler_.scale(slot, p);
       const Vec results[3] = {sums.along_y * scale, sums.along_x * scale, sums.value};
       for (int i = 0; i < 3; ++i) {
@@ -258,7 +274,8 @@ inline void write_parameter_gradients(const DeformPlan& plan, const DeformTensor
         const Index row = Index(group) * depth + plan.depth_of(first + k);
         store(block[k], total(&BackwardWorker::weight_sums, row));
       }
-      Slice{wanted.weight, output * depth + first, 1, depth}.write({block[0], kLanes, 1}, count, outputs);
+      Slice{wanted.weight, output * depth + first, 1, depth}.write({block[0], kLanes, 1}, count,
+                                                                   outputs);
     }
   });
 }
@@ -271,7 +288,8 @@ inline Index deform_backward(const DeformGeometry& geometry, const DeformTensors
   const bool gathers = wanted.offset.data || wanted.mask.data || wanted.weight.data;
   // A worker reserves sums for whole pictures, though it touches only the rows that it reaches.
   const Index affordable = (Index(4) << 30) / (rows * Window::row_bytes(plan));
-  const int count = wanted.input.data ? int(std::clamp<Index>(affordable, 1, plan.workers)) : plan.workers;
+  const int count =
+      wanted.input.data ? int(std::clamp<Index>(affordable, 1, plan.workers)) : plan.workers;
 
   Arena arena(resources.workspace);
   Window window(plan, arena, gathers ? rows : 0);
@@ -293,7 +311,8 @@ inline Index deform_backward(const DeformGeometry& geometry, const DeformTensors
       if (entry == 0) worker.clear();
       worker.input_sums.cover(round, 0, plan.height);
       for (Index tile = tiles * index / count; tile < tiles * (index + 1) / count; ++tile) {
-        worker.run(plan.tile(round, tile), weights, grad_output);
+        worker.run(plan.tile(round, tile), plan.tile(round, std::min(tile + 1, tiles - 1)), weights,
+                   grad_output);
       }
     });
     if (wanted.input.data) Window::unpack(wanted.input, input_sums);

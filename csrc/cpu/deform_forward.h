@@ -15,20 +15,23 @@ class ForwardWorker {
         samples_(plan.take_block(arena, plan.chunk_slots * plan.segment)),
         sums_(plan.take_block(arena, plan.outputs)) {}
 
-  void run(const Tile& tile, const PackedWeights& weights, const float* bias, const View& output) {
+  void run(const Tile& tile, const Tile& next, const PackedWeights& weights, const float* bias,
+           const View& output) {
     const int pixels = tile.pixels(), outputs = plan_.outputs;
     sampler_.begin(tile);
     for (int group = 0; group < plan_.groups; ++group) {
       if (bias) start_from(bias + group * outputs, pixels);
       plan_.for_each_chunk(group, [&](const Chunk& chunk) {
         sampler_.sample(chunk, samples_);
+        Lookahead* lookahead = sampler_.prepare_after(chunk, next);
         const bool accumulate = bias || chunk.first_depth;
         if (plan_.planar) {
           multiply(sums_, weights.rows(group, chunk.first_depth).transposed(),
-                   {samples_.data, samples_.row}, outputs, pixels, chunk.depth, accumulate);
+                   {samples_.data, samples_.row}, outputs, pixels, chunk.depth, accumulate,
+                   lookahead);
         } else {
           multiply(sums_.transposed(), samples_.transposed(), weights.panels(chunk), pixels,
-                   outputs, chunk.depth, accumulate);
+                   outputs, chunk.depth, accumulate, lookahead);
         }
       });
       tile.write(output, sums_, Index(group) * outputs, outputs);
@@ -86,11 +89,17 @@ inline Index deform_forward(const DeformGeometry& geometry, const DeformTensors&
       const Round round = {entry, std::min(entries, plan.batch - entry), y,
                            std::min(band, plan.out_height - y)};
       const int spare = window_rows - ((round.height - 1) * plan.stride_h + span);
-      const int first_row = std::clamp(plan.tap_row(y, 0) - spare / 2, 0, plan.height - window_rows);
+      const int first_row =
+          std::clamp(plan.tap_row(y, 0) - spare / 2, 0, plan.height - window_rows);
       window.cover(round, first_row, window_rows);
       window.pack(tensors.input);
-      for_each_item(plan.tiles(round), plan.workers, [&](Index tile, int worker) {
-        workers[worker].run(plan.tile(round, tile), weights, tensors.bias.data ? bias : nullptr, output);
+      const Index tiles = plan.tiles(round), run = blocks_of(tiles, 32 * plan.workers);
+      for_each_item(blocks_of(tiles, run), plan.workers, [&](Index item, int worker) {
+        for (Index tile = item * run; tile < std::min(tiles, (item + 1) * run); ++tile) {
+          workers[worker].run(plan.tile(round, tile),
+                              plan.tile(round, std::min(tile + 1, tiles - 1)), weights,
+                              tensors.bias.data ? bias : nullptr, output);
+        }
       });
     }
   }

@@ -6,7 +6,6 @@
 // tile's pixels.
 #pragma once
 
-#include <cstdlib>
 #include <numeric>
 
 #include "cpu/gemm.h"
@@ -14,13 +13,15 @@
 
 namespace pano::cpu::PANO_ISA {
 
-inline int knob(const char* name, int value) { const char* s = getenv(name); return s ? atoi(s) : value; }
-
 struct Tile {
   Index entry;
   int y, x, height, width;
 
   int pixels() const { return height * width; }
+
+  void prefetch(Lookahead& lookahead, const View& map, Index channel, int channels) const {
+    lookahead.add(map, map.at(entry, channel, y, x), channels, height, width);
+  }
 
   // Between a map and a block of [channels, the tile's pixels].
   void read(Block to, const View& map, Index channel, int channels) const {
@@ -68,14 +69,16 @@ struct DeformPlan : DeformGeometry {
     group_depth = channels / groups * taps();
 
     const int slots = segments_per_offset == 1 ? group_depth / segment : taps();
-    const int most_slots = std::max(1, (planar ? knob("PD", 32) : knob("WD", 192)) / segment);
+    const int most_slots = std::max(1, (planar ? 64 : 256) / segment);
     chunk_slots = blocks_of(slots, blocks_of(slots, most_slots));
 
-    const double work = double(batch) * out_height * out_width * groups * group_depth * (outputs + 32);
+    const double work =
+        double(batch) * out_height * out_width * groups * group_depth * (outputs + 32);
     workers = workers_for(work, threads);
-    const int widest = planar ? knob("PW", 128) : knob("WW", 64);
-    tile_width = std::min(out_width, round_up(blocks_of(out_width, blocks_of(out_width, widest)), kLanes));
-    tile_height = std::clamp((planar ? knob("PP", 512) : knob("WP", 192)) / tile_width, 1, out_height);
+    const int widest = planar ? 128 : 64;
+    tile_width =
+        std::min(out_width, round_up(blocks_of(out_width, blocks_of(out_width, widest)), kLanes));
+    tile_height = std::clamp((planar ? 512 : 192) / tile_width, 1, out_height);
     while (tile_height > 1 && tiles({0, batch, 0, out_height}) < 4 * (workers - 1)) --tile_height;
     tile_room = int(spread_row(tile_height * tile_width));
   }
@@ -85,20 +88,33 @@ struct DeformPlan : DeformGeometry {
   }
 
   Tile tile(const Round& round, Index index) const {
-    const int across = blocks_of(out_width, tile_width), down = blocks_of(round.height, tile_height);
+    const int across = blocks_of(out_width, tile_width),
+              down = blocks_of(round.height, tile_height);
     const int x = int(index % across) * tile_width, y = int(index / across % down) * tile_height;
     return {round.first_entry + index / across / down, round.first_y + y, x,
             std::min(tile_height, round.height - y), std::min(tile_width, out_width - x)};
   }
 
+  // The chunk that starts at a slot, counted over all groups.
+  Chunk chunk_at(int slot) const {
+    const int group_slots = group_depth / segment, done = slot % group_slots, tap = slot % taps();
+    const int slots =
+        std::min(chunk_slots, segments_per_offset == 1 ? group_slots - done : taps() - tap);
+    return {slot / group_slots,
+            slot,
+            slots,
+            done * segment,
+            slots * segment,
+            slot / taps() / segments_per_offset * taps() + tap};
+  }
+
   template <class Visit>
   void for_each_chunk(int group, Visit visit) const {
-    const int group_slots = group_depth / segment, first = group * group_slots;
-    for (int done = 0, slots; done < group_slots; done += slots) {
-      const int slot = first + done, tap = slot % taps();
-      slots = std::min(chunk_slots, segments_per_offset == 1 ? group_slots - done : taps() - tap);
-      visit(Chunk{group, slot, slots, done * segment, slots * segment,
-                  slot / taps() / segments_per_offset * taps() + tap});
+    const int group_slots = group_depth / segment;
+    for (int slot = group * group_slots; slot < (group + 1) * group_slots;) {
+      const Chunk chunk = chunk_at(slot);
+      visit(chunk);
+      slot += chunk.slots;
     }
   }
 

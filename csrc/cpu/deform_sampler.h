@@ -9,7 +9,7 @@ namespace pano::cpu::PANO_ISA {
 class Sampler {
  public:
   Sampler(const DeformPlan& plan, const DeformTensors& tensors, const Window& window, Arena& arena)
-      : plan_(plan), tensors_(tensors), window_(window) {
+      : plan_(plan), tensors_(tensors), window_(window), lookahead_(arena.take<Lookahead>(1)) {
     const int room = plan.tile_room;
     y_ = arena.take<int32_t>(room);
     x_ = arena.take<int32_t>(room);
@@ -41,6 +41,25 @@ class Sampler {
     }
     tile_.read(offsets_, tensors_.offset, 2 * Index(chunk.mask_channel), 2 * chunk.slots);
     if (tensors_.mask.data) tile_.read(scales_, tensors_.mask, chunk.mask_channel, chunk.slots);
+  }
+
+  // What `read_offsets` will need after this chunk, and the next tile's input after its last.
+  Lookahead* prepare_after(const Chunk& chunk, const Tile& next_tile) {
+    const int slot = (chunk.first_slot + chunk.slots) % (plan_.segments * plan_.taps());
+    const Tile& tile = slot ? tile_ : next_tile;
+    const Chunk next = plan_.chunk_at(slot);
+    lookahead_->clear();
+    tile.prefetch(*lookahead_, tensors_.offset, 2 * Index(next.mask_channel), 2 * next.slots);
+    tile.prefetch(*lookahead_, tensors_.mask, next.mask_channel, next.slots);
+    if (!slot && !plan_.planar) window_.prefetch(*lookahead_, tile, 0);
+    return lookahead_;
+  }
+
+  Lookahead* prepare_plane_after(const Chunk& chunk, int slot) {
+    const int next = (chunk.first_slot + slot + 1) / plan_.taps();
+    lookahead_->clear();
+    if (next < plan_.segments) window_.prefetch(*lookahead_, tile_, next);
+    return lookahead_;
   }
 
   PANO_INLINE Vec scale(int slot, int pixel) const {
@@ -103,11 +122,13 @@ class Sampler {
       const float* source = window_.segment((chunk.first_slot + slot) / plan_.taps());
       const Block target = samples.from(slot * plan_.segment, 0);
       if (plan_.planar) {
+        prepare_plane_after(chunk, slot);
         locate<true, false>(chunk, slot);
         sample_pixels(source, target.data);
       } else {
         locate<false, false>(chunk, slot);
-        plan_.lanes == 4 ? sample_channels<4>(source, target) : sample_channels<kLanes>(source, target);
+        plan_.lanes == 4 ? sample_channels<4>(source, target)
+                         : sample_channels<kLanes>(source, target);
       }
       if (any_missed_) sample_beyond_window(chunk, slot, target);
     }
@@ -135,7 +156,9 @@ class Sampler {
 
   void sample_pixels(const float* plane, float* target) const {
     const Sampler self = *this;  // A copy, which stores through `target` cannot alias.
+    const int lines = lookahead_->share(blocks_of(pixels, kLanes));
     for (int p = 0; p < self.pixels; p += kLanes) {
+      self.lookahead_->advance(lines);
       Vec corners[4], total = {};
       self.gather_corners(plane, p, corners);
       for (int c = 0; c < 4; ++c) total += corners[c] * load(self.weights[c] + p);
@@ -148,12 +171,13 @@ class Sampler {
   void sample_channels(const float* source, Block target) const {
     const Sampler self = *this;
     const Index step = window_.place_step;
-    const auto run = [&](auto channels) {
+    const auto run = [&](auto channels, auto step) {
+#pragma GCC unroll 4
       for (int p = 0; p < self.pixels; ++p) {
         const float* corners[4];
         float shares[4];
         for (int c = 0; c < 4; ++c) {
-          corners[c] = source + self.places[c][p] * step, shares[c] = self.weights[c][p];
+          corners[c] = source + self.places[c][p] * Index(step), shares[c] = self.weights[c][p];
         }
         for (int lane = 0; lane < channels; lane += N) {
           Floats<N> total = load<Floats<N>>(corners[0] + lane) * shares[0];
@@ -162,7 +186,9 @@ class Sampler {
         }
       }
     };
-    plan_.padded_segment == N ? run(std::integral_constant<int, N>()) : run(plan_.padded_segment);
+    const std::integral_constant<int, N> one_vector;
+    if (step == N) return run(one_vector, one_vector);
+    plan_.padded_segment == N ? run(one_vector, step) : run(plan_.padded_segment, step);
   }
 
   // Redoes, from the caller's tensor, the samples that reach past a band of a very large picture.
@@ -195,6 +221,7 @@ class Sampler {
   const DeformPlan& plan_;
   const DeformTensors& tensors_;
   const Window& window_;
+  Lookahead* lookahead_;
   Tile tile_ = {};
   int32_t *y_, *x_;
   Block offsets_, scales_;

@@ -44,6 +44,25 @@ class Window {
     return row * int(pitch(plan_)) + x + (kZeroPlaces + plan_.planar);
   }
 
+  // What a tile's samples read of a segment, or of all if not planar, unless their offsets are
+  // large.
+  void prefetch(Lookahead& lookahead, const Tile& tile, int segment_index) const {
+    const int margin = plan_.planar ? 6 : 4;
+    const int last_tap = plan_.taps() - 1;
+    const int top = std::max(plan_.tap_row(tile.y, 0) - margin - first_y, 0);
+    const int bottom =
+        std::min(plan_.tap_row(tile.y + tile.height - 1, last_tap) + margin + 2 - first_y, height);
+    const int left = std::max(plan_.tap_column(tile.x, 0) - margin, 0);
+    const int right =
+        std::min(plan_.tap_column(tile.x + tile.width - 1, last_tap) + margin + 2, plan_.width);
+    const Index bytes = place_step * sizeof(float);
+    if (left >= right) return;
+    const Index first = segment_index * segment_step_ +
+                        place<Index>(first_row_of(tile.entry) + top, left) * place_step;
+    lookahead.add(data_, first * Index(sizeof(float)), (right - left) * bytes, bottom - top,
+                  pitch(plan_) * bytes);
+  }
+
   void pack(const View& input) {
     for_each_part(plan_.workers, [&](const Part& part) {
       if (plan_.padded_segment != plan_.segment) clear_places(part.place, part.width);
@@ -111,8 +130,8 @@ class Window {
 
   template <class Visit>
   void for_each_part(int workers, Visit visit) const {
-    const int width = plan_.planar ? plan_.width : knob("PKW", 1024);
-    const int channels = plan_.planar ? knob("PKC", 128) : plan_.channels;
+    const int width = plan_.planar ? plan_.width : 1024;
+    const int channels = plan_.planar ? 128 : plan_.channels;
     const int across = blocks_of(plan_.width, width), deep = blocks_of(plan_.channels, channels);
     // Even shares of consecutive rows keep each thread's streams long.
     for_each_worker(workers, [&](int worker) {

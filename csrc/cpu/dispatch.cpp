@@ -58,7 +58,8 @@ const Kernels& kernels(const std::string& instruction_set) {
 void prefer_large_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   const uintptr_t page = 2 << 20, address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = (address + page - 1) / page * page, last = (address + bytes) / page * page;
+  const uintptr_t first = (address + page - 1) / page * page,
+                  last = (address + bytes) / page * page;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }

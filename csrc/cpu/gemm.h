@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/copy.h"
+#include "cpu/lookahead.h"
 
 namespace pano::cpu::PANO_ISA {
 
@@ -62,10 +63,13 @@ PANO_INLINE void multiply_tile_of(int rows, int vectors, Block result, Block lef
 // result [rows, columns] = or += left [rows, depth] times right [depth, columns].
 // The result's rows are contiguous, and its and the right operand's are used up to a whole vector.
 inline void multiply(Block result, Block left, Panels right, int rows, int columns, int depth,
-                     bool accumulate) {
+                     bool accumulate, Lookahead* lookahead = nullptr) {
+  const int tiles = (columns + kPanel - 1) / kPanel * ((rows + kTileRows - 1) / kTileRows);
+  const int lines = lookahead ? lookahead->share(tiles) : 0;
   for (int j = 0; j < columns; j += kPanel, right.data += right.panel) {
     const int vectors = (columns - j + kLanes - 1) / kLanes;
     for (int i = 0; i < rows; i += kTileRows) {
+      if (lines) lookahead->advance(lines);
       multiply_tile_of(rows - i, vectors, result.from(i, j), left.from(i, 0), right, depth,
                        accumulate);
     }

@@ -12,7 +12,10 @@ PANO_INLINE Vec exp2(Vec x) {
   // Beside this number a float has no fraction, and its low bits are the result's exponent.
   constexpr float kRounder = 0x1.8p23f + 127;
   const Vec rounded = x + kRounder, f = x - (rounded - kRounder);
-  const Vec power = 1 + f * (6.931469776e-01f + f * (2.402224208e-01f + f * (5.550733745e-02f + f * (9.671512813e-03f + f * 1.326472721e-03f))));
+  const Vec power =
+      1 + f * (6.931469776e-01f +
+               f * (2.402224208e-01f +
+                    f * (5.550733745e-02f + f * (9.671512813e-03f + f * 1.326472721e-03f))));
   return x < -125.0f ? Vec{} : power * Vec(BitsVec(rounded) << 23);
 }
 

@@ -28,7 +28,9 @@ constexpr T round_up(T size, Index block) {
 }
 
 // A row length of an odd number of cache lines, so that a column does not fall into one cache set.
-constexpr Index spread_row(Index floats) { return (blocks_of(floats, kCacheLine) | 1) * kCacheLine; }
+constexpr Index spread_row(Index floats) {
+  return (blocks_of(floats, kCacheLine) | 1) * kCacheLine;
+}
 
 // Calls work(worker) for each worker, on a thread each where OpenMP grants them.
 template <class Work>
@@ -77,7 +79,8 @@ class Arena {
   // The gap after each buffer lets AddressSanitizer see an overrun.
   template <class T = float>
   T* take(Index count) {
-    static_assert(sizeof(T) == sizeof(float));
+    static_assert(sizeof(T) % sizeof(float) == 0);
+    count *= sizeof(T) / sizeof(float);
     const Index first = used_;
     used_ += round_up(count, kCacheLine) + kCacheLine;
     if (!base_) return nullptr;

@@ -114,7 +114,8 @@ PANO_INLINE Vec load_pairs(const float* base, const int32_t* places,
 // base[place] and base[place + 1] for kLanes places. Plain 64-bit loads beat gather instructions.
 PANO_INLINE void gather_pairs(const float* base, const int32_t* places, Vec& first, Vec& second) {
   constexpr auto pairs = std::make_integer_sequence<int, kLanes / 2>();
-  const Vec low = load_pairs(base, places, pairs), high = load_pairs(base, places + kLanes / 2, pairs);
+  const Vec low = load_pairs(base, places, pairs),
+            high = load_pairs(base, places + kLanes / 2, pairs);
   first = shuffle<Unzip<0>>(low, high);
   second = shuffle<Unzip<1>>(low, high);
 }
@@ -203,7 +204,9 @@ struct Lanes {
     return whole > values ? whole - 1.0f : whole;
 #endif
   }
-  static PANO_INLINE Mask in_range(Int values, int size) { return BitsVec(values) < uint32_t(size); }
+  static PANO_INLINE Mask in_range(Int values, int size) {
+    return BitsVec(values) < uint32_t(size);
+  }
   static PANO_INLINE Int modulo(Int values, int size) {
     values = values < 0 ? values + size : values >= size ? values - size : values;
     if (!any(~in_range(values, size))) return values;
@@ -225,7 +228,8 @@ PANO_INLINE void store_bits(void* target, BitsVec bits) {
 PANO_INLINE Vec widen(const BFloat16* source) { return Vec(load_bits(source) << 16); }
 PANO_INLINE void narrow(BFloat16* target, Vec values) {
   const BitsVec bits = BitsVec(values);
-  store_bits(target, values != values ? BitsVec{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  store_bits(target,
+             values != values ? BitsVec{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 PANO_INLINE Vec widen(const Float16* source) {

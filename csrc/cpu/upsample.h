@@ -101,7 +101,8 @@ class Resizer {
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
         const Between at = columns_[x + i];
-        block[i] = between(load(source.at(c, at.low)), load(source.at(c, r_.x.next(at.low))), at.fraction);
+        block[i] =
+            between(load(source.at(c, at.low)), load(source.at(c, r_.x.next(at.low))), at.fraction);
       }
       transpose(block);
 #pragma GCC unroll 16
@@ -120,10 +121,11 @@ class Resizer {
 // Calls work(resizer, entry, first row, end row) over even bands of the source rows.
 template <class Work>
 Index for_each_band(const Resize& r, bool with_sums, Resources resources, Work work) {
-  const int count = workers_for(32.0 * r.batch * r.classes * r.y.target * r.x.target, resources.threads);
+  const int count =
+      workers_for(32.0 * r.batch * r.classes * r.y.target * r.x.target, resources.threads);
   const int padded_width = round_up(r.x.target, kLanes);
   Arena arena(resources.workspace);
-  Between* columns = reinterpret_cast<Between*>(arena.take(2 * padded_width));
+  Between* columns = arena.take<Between>(padded_width);
   std::vector<Resizer> workers;
   for (int i = 0; i < count; ++i) workers.emplace_back(r, columns, with_sums, arena);
   if (!resources.workspace) return arena.used();
@@ -132,7 +134,8 @@ Index for_each_band(const Resize& r, bool with_sums, Resources resources, Work w
   const Index rows = r.batch * r.y.source;
   for_each_worker(count, [&](int worker) {
     for (Index row = rows * worker / count, end = rows * (worker + 1) / count; row < end;) {
-      const int first = int(row % r.y.source), taken = int(std::min<Index>(end - row, r.y.source - first));
+      const int first = int(row % r.y.source),
+                taken = int(std::min<Index>(end - row, r.y.source - first));
       work(workers[worker], row / r.y.source, first, first + taken);
       row += taken;
     }
@@ -142,7 +145,8 @@ Index for_each_band(const Resize& r, bool with_sums, Resources resources, Work w
 
 template <class T, class V>
 PANO_INLINE void store_lanes(T* target, const V& values, int count) {
-  count == kLanes ? std::memcpy(target, &values, sizeof values) : std::memcpy(target, &values, count * sizeof(T));
+  count == kLanes ? std::memcpy(target, &values, sizeof values)
+                  : std::memcpy(target, &values, count * sizeof(T));
 }
 
 inline Index upsample_argmax(const Resize& r, Address<Index> classes, Resources resources) {
@@ -158,7 +162,8 @@ inline Index upsample_argmax(const Resize& r, Address<Index> classes, Resources 
           best = stays ? best : logit;
           winner = stays ? winner : c;
         }
-        store_lanes(classes.data + r.output_at(entry, y, columns.x), __builtin_convertvector(winner, LabelVec), columns.count);
+        store_lanes(classes.data + r.output_at(entry, y, columns.x),
+                    __builtin_convertvector(winner, LabelVec), columns.count);
       }
     };
     for (int y = first; y < end; ++y) resizer.for_each_vector(entry, y, visit);
@@ -186,39 +191,44 @@ struct Labels {
   }
 };
 
-inline Index upsample_loss(const Resize& r, const LossTensors& loss, Address<float> sums, Resources resources) {
+inline Index upsample_loss(const Resize& r, const LossTensors& loss, Address<float> sums,
+                           Resources resources) {
   std::atomic<const Index*> wrong{nullptr};
-  const Index used = for_each_band(r, false, resources, [&](Resizer& resizer, Index entry, int first, int end) {
-    for (int source_y = first; source_y < end; ++source_y) {
-      Vec losses = {}, weights = {};
-      resizer.for_each_vector(entry, source_y, [&](const Columns& columns) {
-        for (int y = columns.first_y; y < columns.end_y; ++y) {
-          const Index place = r.output_at(entry, y, columns.x);
-          const Labels labels(loss, r.classes, place, columns.count);
-          if (labels.wrong) wrong = labels.wrong;
-          const float down = r.y.locate(y).fraction;
-          float* const logits = resizer.gradients[0];
-          Vec largest = splat(2 * kLowestLogit), chosen = {}, sum = {};
-          for (int c = 0; c < r.classes; ++c) {
-            const Vec logit = resizer.logit(c, down);
-            store(logits + c * kLanes, logit);
-            largest = at_least(largest, logit);
-            chosen = labels.classes == c ? logit : chosen;
-          }
-          for (int c = 0; c < r.classes; ++c) sum += exp2((load(logits + c * kLanes) - largest) * kLog2E);
-          const Vec logarithm = log2(sum) * kLn2;
-          store_lanes(loss.log_sums + place, largest + logarithm, columns.count);
-          losses += labels.classes >= 0 ? labels.weights * (largest - chosen + logarithm) : Vec{};
-          weights += labels.weights;
+  const Index used =
+      for_each_band(r, false, resources, [&](Resizer& resizer, Index entry, int first, int end) {
+        for (int source_y = first; source_y < end; ++source_y) {
+          Vec losses = {}, weights = {};
+          resizer.for_each_vector(entry, source_y, [&](const Columns& columns) {
+            for (int y = columns.first_y; y < columns.end_y; ++y) {
+              const Index place = r.output_at(entry, y, columns.x);
+              const Labels labels(loss, r.classes, place, columns.count);
+              if (labels.wrong) wrong = labels.wrong;
+              const float down = r.y.locate(y).fraction;
+              float* const logits = resizer.gradients[0];
+              Vec largest = splat(2 * kLowestLogit), chosen = {}, sum = {};
+              for (int c = 0; c < r.classes; ++c) {
+                const Vec logit = resizer.logit(c, down);
+                store(logits + c * kLanes, logit);
+                largest = at_least(largest, logit);
+                chosen = labels.classes == c ? logit : chosen;
+              }
+              for (int c = 0; c < r.classes; ++c)
+                sum += exp2((load(logits + c * kLanes) - largest) * kLog2E);
+              const Vec logarithm = log2(sum) * kLn2;
+              store_lanes(loss.log_sums + place, largest + logarithm, columns.count);
+              losses +=
+                  labels.classes >= 0 ? labels.weights * (largest - chosen + logarithm) : Vec{};
+              weights += labels.weights;
+            }
+          });
+          float* pair = sums.data + 2 * (entry * r.y.source + source_y);
+          pair[0] = sum_lanes(losses), pair[1] = sum_lanes(weights);
         }
       });
-      float* pair = sums.data + 2 * (entry * r.y.source + source_y);
-      pair[0] = sum_lanes(losses), pair[1] = sum_lanes(weights);
-    }
-  });
   if (wrong) {
-    throw std::out_of_range("upsample_cross_entropy: target has the label " + std::to_string(*wrong) +
-                            ", but logits have " + std::to_string(r.classes) + " classes and ignore_index is " +
+    throw std::out_of_range("upsample_cross_entropy: target has the label " +
+                            std::to_string(*wrong) + ", but logits have " +
+                            std::to_string(r.classes) + " classes and ignore_index is " +
                             std::to_string(loss.ignored));
   }
   return used;
@@ -238,10 +248,12 @@ inline Index upsample_loss_backward(const Resize& r, const LossTensors& loss, Ad
         for (int y = columns.first_y; y < columns.end_y; ++y) {
           const Index place = r.output_at(entry, y, columns.x);
           const Labels labels(loss, r.classes, place, columns.count);
-          const float down = r.y.locate(y).fraction, below = r.y.next(source_y) == source_y ? 0 : down;
+          const float down = r.y.locate(y).fraction,
+                      below = r.y.next(source_y) == source_y ? 0 : down;
           Vec log_sum = {};
-          columns.count == kLanes ? void(log_sum = load(loss.log_sums + place))
-                                  : void(std::memcpy(&log_sum, loss.log_sums + place, columns.count * sizeof(float)));
+          columns.count == kLanes
+              ? void(log_sum = load(loss.log_sums + place))
+              : void(std::memcpy(&log_sum, loss.log_sums + place, columns.count * sizeof(float)));
           const Vec weight = labels.weights * *factor.data;
           for (int c = 0; c < r.classes; ++c) {
             const Vec excess = (resizer.logit(c, down) - log_sum) * kLog2E;
@@ -253,7 +265,8 @@ inline Index upsample_loss_backward(const Resize& r, const LossTensors& loss, Ad
         }
         resizer.add_gradients(columns.x);
       });
-      if (source_y >= first) map_row(gradient, entry, 0, source_y, 0).write(sums, r.classes, r.x.source);
+      if (source_y >= first)
+        map_row(gradient, entry, 0, source_y, 0).write(sums, r.classes, r.x.source);
     }
   });
 }

@@ -7,7 +7,8 @@
 
 namespace pano::cpu::PANO_ISA {
 
-extern const Kernels table = {deform_forward, deform_backward, position_forward, position_backward, gram, mix,
-upsample_argmax, upsample_loss, upsample_loss_backward};
+extern const Kernels table = {
+    deform_forward,  deform_backward, position_forward,      position_backward, gram, mix,
+    upsample_argmax, upsample_loss,   upsample_loss_backward};
 
 }  // namespace pano::cpu::PANO_ISA

@@ -12,7 +12,8 @@ typedef void (*DeformKernel)(DeformWork);
 
 template <class T, int N>
 DeformKernel kernel_for(bool scatter, bool narrow) {
-  if (scatter) return narrow ? deform_scatter_kernel<T, N, true> : deform_scatter_kernel<T, N, false>;
+  if (scatter)
+    return narrow ? deform_scatter_kernel<T, N, true> : deform_scatter_kernel<T, N, false>;
   return narrow ? deform_sample_kernel<T, N, true> : deform_sample_kernel<T, N, false>;
 }
 

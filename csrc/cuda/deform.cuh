@@ -118,10 +118,11 @@ PANO_INLINE void locate(const DeformWork& work, const Block& block, Located& loc
         neighbours<Thread>(slot.row + s.y * g.stride_h, offsets[i], g.height, false);
     const Neighbours<Thread> x =
         neighbours<Thread>(slot.column + s.x * g.stride_w, offsets[kRounds + i], g.width, g.wrap);
-    const Pack<int, 4> corners = {{y.low_inside && x.low_inside ? y.low * g.width + x.low : -1,
-                                   y.low_inside && x.high_inside ? y.low * g.width + x.high : -1,
-                                   y.high_inside && x.low_inside ? y.high * g.width + x.low : -1,
-                                   y.high_inside && x.high_inside ? y.high * g.width + x.high : -1}};
+    const Pack<int, 4> corners = {
+        {y.low_inside && x.low_inside ? y.low * g.width + x.low : -1,
+         y.low_inside && x.high_inside ? y.low * g.width + x.high : -1,
+         y.high_inside && x.low_inside ? y.high * g.width + x.low : -1,
+         y.high_inside && x.high_inside ? y.high * g.width + x.high : -1}};
     const Pack<float, 4> position = {{y.fraction, x.fraction, tile.mask.data ? scales[i] : 1, 0}};
     located.corners[s.id] = corners;
     located.position[s.id] = position;

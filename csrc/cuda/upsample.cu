@@ -18,21 +18,26 @@ UpsampleWork work_for(const Resize& resize, Index threads_a_row) {
   return work;
 }
 
-Index blocks(const UpsampleWork& work) { return work.resize.batch * work.resize.y.source * work.strips; }
+Index blocks(const UpsampleWork& work) {
+  return work.resize.batch * work.resize.y.source * work.strips;
+}
 
 }  // namespace
 
 void upsample_argmax(const Resize& resize, Address<Index> classes, Queue queue) {
   UpsampleWork work = work_for(resize, resize.x.target);
   work.classes = classes.data;
-  launch("upsample_argmax", PANO_FOR_DTYPE(upsample_argmax_kernel, resize.logits.dtype), blocks(work), work, queue);
+  launch("upsample_argmax", PANO_FOR_DTYPE(upsample_argmax_kernel, resize.logits.dtype),
+         blocks(work), work, queue);
 }
 
-void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float> sums, Queue queue) {
+void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float> sums,
+                   Queue queue) {
   UpsampleWork work = work_for(resize, resize.x.target);
   work.loss = loss;
   work.sums = sums.data;
-  launch("upsample_loss", PANO_FOR_DTYPE(upsample_loss_kernel, resize.logits.dtype), blocks(work), work, queue);
+  launch("upsample_loss", PANO_FOR_DTYPE(upsample_loss_kernel, resize.logits.dtype), blocks(work),
+         work, queue);
 }
 
 void upsample_loss_backward(const Resize& resize, const LossTensors& loss, Address<float> factor,
@@ -41,7 +46,8 @@ void upsample_loss_backward(const Resize& resize, const LossTensors& loss, Addre
   work.loss = loss;
   work.factor = factor.data;
   work.gradient = gradient;
-  launch("upsample_loss_backward", PANO_FOR_DTYPE(upsample_loss_backward_kernel, resize.logits.dtype),
+  launch("upsample_loss_backward",
+         PANO_FOR_DTYPE(upsample_loss_backward_kernel, resize.logits.dtype),
          blocks(work) * blocks_of(resize.classes, kClassesAtOnce), work, queue);
 }
 

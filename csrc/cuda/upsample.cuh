@@ -68,7 +68,8 @@ struct Column {
 #pragma unroll 4
     for (int c = 0; c < r.classes; ++c) {
       const float top = between(cell.corner(c, 0), cell.corner(c, cell.right), across.fraction);
-      const float bottom = between(cell.corner(c, cell.down), cell.corner(c, cell.down + cell.right), across.fraction);
+      const float bottom = between(cell.corner(c, cell.down),
+                                   cell.corner(c, cell.down + cell.right), across.fraction);
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) visit(c, i, between(top, bottom, fractions[i]));
     }
@@ -94,7 +95,8 @@ __global__ void __launch_bounds__(kThreads) upsample_argmax_kernel(UpsampleWork 
 
 PANO_INLINE float label_weight(const UpsampleWork& work, Index label) {
   if (label == work.loss.ignored) return 0;
-  assert(label >= 0 && label < work.resize.classes && "upsample_cross_entropy: target has a label out of range");
+  assert(label >= 0 && label < work.resize.classes &&
+         "upsample_cross_entropy: target has a label out of range");
   return work.loss.weights ? work.loss.weights[label] : 1;
 }
 
@@ -122,8 +124,10 @@ __global__ void __launch_bounds__(kThreads) upsample_loss_kernel(UpsampleWork wo
     for (int i = 0; i < kRowsAtOnce; ++i) {
       if (y + i >= column.end_y) break;
       const float logarithm = logf(sums[i]), weight = label_weight(work, labels[i]);
-      work.loss.log_sums[work.resize.output_at(column.entry, y + i, column.x)] = largest[i] + logarithm;
-      if (labels[i] != work.loss.ignored) totals[0] += weight * (largest[i] - chosen[i] + logarithm);
+      work.loss.log_sums[work.resize.output_at(column.entry, y + i, column.x)] =
+          largest[i] + logarithm;
+      if (labels[i] != work.loss.ignored)
+        totals[0] += weight * (largest[i] - chosen[i] + logarithm);
       totals[1] += weight;
     }
   }
@@ -179,7 +183,8 @@ __global__ void __launch_bounds__(kThreads) upsample_loss_backward_kernel(Upsamp
         const Index place = r.output_at(entry, y, x), label = work.loss.labels[place];
         const float log_sum = work.loss.log_sums[place], across = r.x.locate(x).fraction;
         if (label == work.loss.ignored) continue;
-        const float share = label_weight(work, label) * row_share * share_for(r.x, own_x, low_x, across);
+        const float share =
+            label_weight(work, label) * row_share * share_for(r.x, own_x, low_x, across);
 #pragma unroll
         for (int i = 0; i < kClassesAtOnce; ++i) {
           const float excess = between(left[i], right[i], across) - log_sum;
@@ -192,7 +197,8 @@ __global__ void __launch_bounds__(kThreads) upsample_loss_backward_kernel(Upsamp
   for (int i = 0; i < kClassesAtOnce; ++i) {
     const float total = sum_across(totals[i], 4);
     if (int(threadIdx.x % 4) == i && own_x < r.x.source && first_class + i < r.classes) {
-      store(work.gradient, work.gradient.at(entry, first_class + i, own_y, own_x), total * *work.factor);
+      store(work.gradient, work.gradient.at(entry, first_class + i, own_y, own_x),
+            total * *work.factor);
     }
   }
 }

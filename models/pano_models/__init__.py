@@ -1,4 +1,4 @@
-"""Segmentation networks on pano_kernels. Names load on first use, so `pano` starts without torch."""
+"""Segmentation networks on pano_kernels. Names load on first use, to keep `pano` quick."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,16 @@ _HOMES = {
     "load_model": "weights.loading",
     "save_model": "weights.own_format",
 }
-__all__ = ["Classes", "Heads", "Preprocessing", "Segmenter", "create_model", "list_models", "load_model", "save_model"]
+__all__ = [
+    "Classes",
+    "Heads",
+    "Preprocessing",
+    "Segmenter",
+    "create_model",
+    "list_models",
+    "load_model",
+    "save_model",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -31,7 +31,10 @@ _ENTRIES = {
     "fanet": _Entry(FANet, {"depth": (34, 18), **_AUX}),
     "erfnet": _Entry(ERFNet, _AUX),
     "enet": _Entry(ENet, {}),
-    **{f"segformer_{name}": _Entry(partial(SegFormer, size), {}) for name, size in mit.SIZES.items()},
+    **{
+        f"segformer_{name}": _Entry(partial(SegFormer, size), {})
+        for name, size in mit.SIZES.items()
+    },
 }
 
 
@@ -46,7 +49,9 @@ def build(name: str, num_classes: int, options: dict[str, Any]) -> Segmenter:
     entry = _ENTRIES[name]
     for option, value in options.items():
         if value not in entry.options.get(option, ()):
-            raise ValueError(f"{name} cannot take {option}={value!r}; it takes {entry.options or 'no options'}")
+            raise ValueError(
+                f"{name} cannot take {option}={value!r}; it takes {entry.options or 'no options'}"
+            )
     options = {option: values[0] for option, values in entry.options.items()} | options
     model = entry.build(num_classes, **options)
     model.architecture = name, options

@@ -76,4 +76,6 @@ class Classes:
 
 def check_count(classes: int) -> None:
     if not isinstance(classes, int) or not 1 <= classes <= VOID:
-        raise ValueError(f"a model has from 1 to {VOID} classes, since {VOID} is void; got {classes!r}")
+        raise ValueError(
+            f"a model has from 1 to {VOID} classes, since {VOID} is void; got {classes!r}"
+        )

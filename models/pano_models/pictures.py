@@ -10,10 +10,32 @@ from PIL import Image, ImageOps, PngImagePlugin
 from pano_models.files import replacing
 from pano_models.labels import VOID, Classes
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif", ".ppm", ".pgm")
+SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".gif",
+    ".ppm",
+    ".pgm",
+)
 MAX_PIXELS = 2**27  # 16384×8192
 
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "AVIF", "GIF", "PPM")  # none that starts a program
+_FORMATS = (
+    "PNG",
+    "JPEG",
+    "BMP",
+    "TIFF",
+    "WEBP",
+    "AVIF",
+    "GIF",
+    "PPM",
+)  # none that starts a program
 _WRITER = "pano-kernels"
 
 
@@ -28,7 +50,9 @@ def read_rgb(path: Path) -> Image.Image:
     try:
         with _open(path) as file:
             if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"it is {file.width}x{file.height}; the limit is {MAX_PIXELS:,} pixels")
+                raise ValueError(
+                    f"it is {file.width}x{file.height}; the limit is {MAX_PIXELS:,} pixels"
+                )
             picture, is_netpbm = ImageOps.exif_transpose(file), file.format == "PPM"
     except (Image.DecompressionBombError, SyntaxError) as error:
         raise ValueError(str(error)) from error

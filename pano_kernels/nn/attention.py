@@ -21,7 +21,9 @@ class PositionAttention(nn.Module):
         self.gamma = nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.gamma * attention.position_attention(self.query(x), self.key(x), self.value(x))
+        return x + self.gamma * attention.position_attention(
+            self.query(x), self.key(x), self.value(x)
+        )
 
     def attention_map(self, x: Tensor, pixels_yx: Sequence[tuple[int, int]]) -> Tensor:
         """Where the chosen pixels look: [B, len(pixels_yx), H, W], each summing to 1."""
@@ -55,5 +57,7 @@ class FastAttention(nn.Module):
         self.output = _projection(channels, channels, nn.LeakyReLU(inplace=True))
 
     def forward(self, x: Tensor) -> Tensor:
-        attended: Tensor = self.output(attention.fast_attention(self.query(x), self.key(x), self.value(x)))
+        attended: Tensor = self.output(
+            attention.fast_attention(self.query(x), self.key(x), self.value(x))
+        )
         return x + attended

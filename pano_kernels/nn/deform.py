@@ -38,7 +38,9 @@ class DeformConv2d(nn.Module):
         self.padding = as_pair(name, "padding", padding)
         self.dilation = as_pair(name, "dilation", dilation)
         self.groups, self.wrap = groups, wrap
-        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
+        self.weight = nn.Parameter(
+            torch.empty(out_channels, in_channels // groups, *self.kernel_size)
+        )
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
         self.reset_parameters()
 
@@ -71,14 +73,20 @@ def _moves(predicted: Tensor, limit: int) -> tuple[Tensor, Tensor]:
 
 
 class DeformablePatchEmbed(nn.Module):
-    """Trans4PASS's DPE: a convolution that predicts its own offsets and mask, [B, C, H, W] in and out.
+    """Trans4PASS's DPE: a convolution that predicts its own offsets and mask.
 
     It pads by half the kernel, and starts as a plain convolution. Offsets reach at most a quarter
     of the input's shorter side.
     """
 
     def __init__(
-        self, in_channels: int, out_channels: int, kernel_size: int = 3, stride: int = 1, *, wrap: bool = False
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int = 3,
+        stride: int = 1,
+        *,
+        wrap: bool = False,
     ) -> None:
         super().__init__()
         padding = kernel_size // 2
@@ -106,7 +114,15 @@ class DeformableMLP(nn.Module):
         self.wrap = wrap
         self.linear = nn.Linear(in_channels, out_channels)
         self.predictor = nn.Sequential(
-            nn.Conv2d(in_channels, in_channels, 3, 1, (1, 0 if wrap else 1), groups=in_channels, bias=False),
+            nn.Conv2d(
+                in_channels,
+                in_channels,
+                3,
+                1,
+                (1, 0 if wrap else 1),
+                groups=in_channels,
+                bias=False,
+            ),
             nn.Conv2d(in_channels, 3 * in_channels, 1, bias=False),
         )
 

@@ -128,5 +128,7 @@ def choose(
             return candidate
     # The last choice's reason is the same for every op, so this is said once.
     reason = _refusal(candidates[-1], device, dtype)
-    _warn_once(f"pano_kernels runs on plain PyTorch on {device}. Its {candidates[-1]} kernels: {reason}")
+    _warn_once(
+        f"pano_kernels runs on plain PyTorch on {device}. Its {candidates[-1]} kernels: {reason}"
+    )
     return "reference"

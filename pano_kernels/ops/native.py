@@ -4,6 +4,7 @@ import functools
 import importlib
 import json
 import os
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +27,7 @@ UNBUILT = (
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _LARGE_BYTES = 4 * 2**20
+_KEPT_BYTES = 48 * 2**20
 
 View = tuple[int, int, tuple[int, ...]]
 
@@ -91,16 +93,36 @@ def instruction_set() -> str:
 
 
 _first_process = os.getpid()
+_kept = threading.local()
+
+
+def _workspace(floats: int) -> Tensor:
+    """A thread keeps a modest one between calls, since fresh pages cost as much as filling them."""
+    workspace: Tensor | None = getattr(_kept, "workspace", None)
+    if workspace is None or workspace.numel() < floats:
+        workspace = _kept.workspace = None
+        workspace = torch.empty(floats, dtype=torch.float32, device="cpu")
+        _prefer_large_pages(workspace)
+        if workspace.nbytes <= _KEPT_BYTES:
+            _kept.workspace = workspace
+    return workspace
+
+
+def release_workspace() -> None:
+    _kept.workspace = None
+
+
+def _prefer_large_pages(tensor: Tensor | None) -> None:
+    if tensor is not None and tensor.nbytes >= _LARGE_BYTES:
+        module("cpu").prefer_large_pages(tensor.data_ptr(), tensor.nbytes)
 
 
 def run_on_cpu(kernel: str, results: Iterable[Tensor | None], *arguments: Any) -> None:
     """Call a CPU kernel that fills the dense `results`, with its workspace and torch's threads."""
-    kernels = module("cpu")
     # OpenMP hangs in a forked process if its parent has used it.
     threads = torch.get_num_threads() if os.getpid() == _first_process else 1
-    call = functools.partial(getattr(kernels, kernel), instruction_set(), *arguments)
-    workspace = torch.empty(call((threads, None)), dtype=torch.float32, device="cpu")
-    for tensor in (*results, workspace):
-        if tensor is not None and tensor.nbytes >= _LARGE_BYTES:
-            kernels.prefer_large_pages(tensor.data_ptr(), tensor.nbytes)
-    call((threads, view(workspace)))
+    call = functools.partial(getattr(module("cpu"), kernel), instruction_set(), *arguments)
+    workspace = _workspace(call((threads, 0)))
+    for result in results:
+        _prefer_large_pages(result)
+    call((threads, workspace.data_ptr()))

@@ -188,7 +188,9 @@ class Op:
             if torch.is_grad_enabled() or op._choose(ctx.backend, operands[0]) not in op._kernels:
                 results = op._reference_gradients(grad_output, wanted, operands, options)
             else:
-                results = op.backward_op(grad_output, kept, wanted, *operands, *options, ctx.backend)
+                results = op.backward_op(
+                    grad_output, kept, wanted, *operands, *options, ctx.backend
+                )
             return _spread(results, ctx.needs_input_grad)
 
         function: Any = type(
@@ -203,7 +205,10 @@ class Op:
                     raise backends.BackendError(
                         f"{op.name}: backend {arguments[-1]!r} has no forward-mode derivative"
                     )
-                output, (_, *extras) = op._checked_reference(*arguments[:-1]), op._allocate(*arguments[:-1])
+                output, (_, *extras) = (
+                    op._checked_reference(*arguments[:-1]),
+                    op._allocate(*arguments[:-1]),
+                )
                 return op._returned([output, *extras])
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:count]):
                 return function.apply(*arguments)

@@ -53,7 +53,9 @@ def check_same_dtype(op: str, name: str, value: Tensor, like: Tensor) -> None:
 
 def check_filled(op: str, name: str, value: Tensor) -> None:
     if 0 in value.shape[1:]:
-        raise ValueError(f"{op}: {name} may be empty only in its batch, got shape {list(value.shape)}")
+        raise ValueError(
+            f"{op}: {name} may be empty only in its batch, got shape {list(value.shape)}"
+        )
 
 
 def _autocast(value: object) -> object:

@@ -13,7 +13,8 @@ from torch import Tensor
 from pano_kernels.ops import backends
 
 _INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
-_MOST_REMEMBERED_LAUNCHES = 4096
+_MOST_REMEMBERED_LAUNCHES = 8192
+_launches: dict[Hashable, tuple[Callable[..., None], tuple[int, ...]]] = {}
 
 
 class Config(NamedTuple):
@@ -34,8 +35,12 @@ def product(left, right, total, TF32: tl.constexpr):
     if _INTERPRETED:  # whose bfloat16 products are wrong
         left, right = left.to(tl.float32), right.to(tl.float32)
     if left.dtype == tl.float32 and TF32 == 2:
-        left_high = (left.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
-        right_high = (right.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+        left_high = (left.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(
+            tl.float32, bitcast=True
+        )
+        right_high = (right.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(
+            tl.float32, bitcast=True
+        )
         part = tl.dot(left - left_high, right_high, input_precision="tf32")
         part = tl.dot(left_high, right - right_high, part, input_precision="tf32")
         total += opaque(tl.dot(left_high, right_high, part, input_precision="tf32"))
@@ -71,7 +76,7 @@ def opaque(indices):
 
 @triton.jit
 def enter_product(values):
-    """The values, converted to a product's layout here, once, rather than at each of their loads."""
+    """The values, converted to a product's layout here, once, rather than at each load."""
     return _move(values, False)
 
 
@@ -115,6 +120,16 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@functools.cache
+def is_roomy(device: torch.device) -> bool:
+    """Whether the GPU has Hopper's 227 KB of shared memory, which the largest tiles need."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def forget_launches() -> None:
+    _launches.clear()
+
+
 def _time(run: Callable[[], None], quantiles: Sequence[float]) -> Any:
     return triton.testing.do_bench(run, warmup=2, rep=10, quantiles=quantiles)
 
@@ -140,7 +155,6 @@ class Kernel:
         self._accumulates = accumulates
         self._constant_names = function.arg_names[function.arg_names.index("LAYER") + 1 :]
         self._tuners: dict[Hashable, Any] = {}
-        self._launches: dict[Hashable, tuple[Callable[..., None], tuple[int, ...]]] = {}
         self._lock = threading.Lock()
 
     def __call__(
@@ -150,8 +164,8 @@ class Kernel:
         device = first.get_device() if first is not None and first.is_cuda else None
         reproducible = torch.are_deterministic_algorithms_enabled()
         kinds = [each if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
-        key = (layer, scalars, device, reproducible, *kinds)
-        if known := self._launches.get(key):
+        key = (self, layer, scalars, device, reproducible, *kinds)
+        if known := _launches.get(key):
             launch, constants = known
             launch(*tensors, *scalars, layer, *constants)
             return
@@ -163,10 +177,10 @@ class Kernel:
         with self._lock:
             compiled, constants = self._tune_and_run(tensors, scalars, layer, configs)
         if device is not None and not capturing and not _INTERPRETED.value:
-            if len(self._launches) >= _MOST_REMEMBERED_LAUNCHES:
-                self._launches.clear()
+            if len(_launches) >= _MOST_REMEMBERED_LAUNCHES:
+                forget_launches()
             grid = (self._programs(layer, scalars, *constants), 1, 1)
-            self._launches[key] = compiled[grid], constants
+            _launches[key] = compiled[grid], constants
 
     def configs(self, layer: Hashable) -> Sequence[Config]:
         return self.candidates(layer)

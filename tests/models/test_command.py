@@ -30,13 +30,18 @@ def pano(monkeypatch, capsys):
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     torch.manual_seed(0)
-    save_model(create_model("segformer_b0", 6), path := tmp_path_factory.mktemp("weights") / "model.safetensors")
+    save_model(
+        create_model("segformer_b0", 6),
+        path := tmp_path_factory.mktemp("weights") / "model.safetensors",
+    )
     return path
 
 
 @pytest.fixture
 def segment(pano, weights, tmp_path):
-    return lambda *more, out=tmp_path / "out": pano("segment", "--weights", weights, "--out", out, "--device", "cpu", *more)
+    return lambda *more, out=tmp_path / "out": pano(
+        "segment", "--weights", weights, "--out", out, "--device", "cpu", *more
+    )
 
 
 def put(path, pixels=RGB, **options):
@@ -52,7 +57,9 @@ def results(folder):
 def test_labels_and_overlay(segment, weights, tmp_path):
     assert segment(put(tmp_path / "a.png"))[0] == 0
     model = load_model(weights)
-    x = (torch.tensor(RGB) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    x = (torch.tensor(RGB) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
+        [0.229, 0.224, 0.225]
+    )
     expected = model(x.permute(2, 0, 1)[None]).argmax(1)[0].numpy()
     labels = np.asarray(Image.open(tmp_path / "out/labels/a.png"))
     assert len(np.unique(expected)) > 1
@@ -101,7 +108,9 @@ def test_a_large_picture_is_shrunk_for_the_network_only(segment, tmp_path):
     assert segment(tmp_path / "in", "--max-pixels", 37 * 50)[0] == 0
     full, small = (Image.open(tmp_path / f"out/labels/{name}.png") for name in ("large", "small"))
     assert full.size == (200, 148)
-    assert (np.asarray(full.resize(small.size, Image.Resampling.NEAREST)) == np.asarray(small)).mean() > 0.85
+    assert (
+        np.asarray(full.resize(small.size, Image.Resampling.NEAREST)) == np.asarray(small)
+    ).mean() > 0.85
 
 
 def test_refusals(pano, segment, tmp_path):
@@ -149,7 +158,12 @@ def test_real_panoramas_run_on_the_native_kernels(pano, shared, tmp_path):
     sizes = {"annular_pass_a_2048x692": (2048, 692), "indoor_bedroom_1024x512": (1024, 512)}
     inputs = [shared / "data" / "panoramas" / f"{name}.jpg" for name in sizes]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        assert pano("segment", *inputs, "--weights", checkpoint, "--out", tmp_path, "--device", "cpu")[0] == 0
+        assert (
+            pano("segment", *inputs, "--weights", checkpoint, "--out", tmp_path, "--device", "cpu")[
+                0
+            ]
+            == 0
+        )
     calls = {each.key: each.count for each in profile.key_averages()}
     ops = "deform_conv2d", "deform_mlp", "position_attention", "upsample_argmax"
     assert [calls[f"pano_kernels::{op}"] for op in ops] == [2 * 5, 2 * 8, 2 * 8, 2]
@@ -163,10 +177,20 @@ def test_real_panoramas_run_on_the_native_kernels(pano, shared, tmp_path):
 def test_info(pano, monkeypatch):
     code, output = pano("info")
     assert code == 0
-    assert re.search(rf"torch {re.escape(torch.__version__)}.*instruction set \w+.*cpu: available", output, re.S)
-    for name, result in (("is_available", True), ("device_count", 1), ("get_device_capability", (6, 1)), ("get_device_name", "GTX 1080 Ti"), ("get_arch_list", ["sm_75"])):
+    assert re.search(
+        rf"torch {re.escape(torch.__version__)}.*instruction set \w+.*cpu: available", output, re.S
+    )
+    for name, result in (
+        ("is_available", True),
+        ("device_count", 1),
+        ("get_device_capability", (6, 1)),
+        ("get_device_name", "GTX 1080 Ti"),
+        ("get_arch_list", ["sm_75"]),
+    ):
         monkeypatch.setattr(torch.cuda, name, lambda *_, result=result: result)
-    assert re.search(r"sm_61.*triton: unavailable.*cu126.*CUDA 12\.9.*TensorRT 8\.6\.1", pano("info")[1], re.S)
+    assert re.search(
+        r"sm_61.*triton: unavailable.*cu126.*CUDA 12\.9.*TensorRT 8\.6\.1", pano("info")[1], re.S
+    )
 
 
 def test_demo(pano):

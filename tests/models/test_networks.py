@@ -38,7 +38,9 @@ def test_any_picture_size(model, no_grad):
 def test_loss_is_cross_entropy_and_reaches_every_parameter(model):
     x, target = torch.randn(2, 3, 72, 80), torch.randint(5, (2, 72, 80))
     target[:, :9] = 255
-    assert_agrees(model.loss(model.heads(x).main, target), F.cross_entropy(model(x), target, ignore_index=255))
+    assert_agrees(
+        model.loss(model.heads(x).main, target), F.cross_entropy(model(x), target, ignore_index=255)
+    )
     heads = model.train().heads(x)
     sum(model.loss(each, target) for each in (heads.main, heads.aux) if each is not None).backward()
     assert [name for name, each in model.named_parameters() if each.grad is None] == []
@@ -65,11 +67,16 @@ def test_gradients_match_the_references(backend, name):
     if backend.emulated:
         pytest.skip("too slow without a GPU")
     torch.manual_seed(0)
-    model, x = create_model(name, 5).eval().to(backend.device), torch.randn(1, 3, 64, 96, device=backend.device)
+    model, x = (
+        create_model(name, 5).eval().to(backend.device),
+        torch.randn(1, 3, 64, 96, device=backend.device),
+    )
 
     def gradient():
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            parts = torch.autograd.grad(model(x).square().mean(), list(model.parameters()), allow_unused=True)
+            parts = torch.autograd.grad(
+                model(x).square().mean(), list(model.parameters()), allow_unused=True
+            )
         return torch.cat([each.flatten() for each in parts if each is not None])
 
     with pk.use_backend("reference"):

@@ -45,13 +45,17 @@ def test_p2pda_networks(shared, name, taps, tmp_path):
 
 def test_trans4pass_training_checkpoint_with_other_prefixes(shared, tmp_path):
     state = {
-        "module." + key.replace("encoder.", "backbone.").replace("dede_head.", "decode_head."): value
+        "module."
+        + key.replace("encoder.", "backbone.").replace("dede_head.", "decode_head."): value
         for key, value in published.state_dict(shared, "trans4pass_tiny").items()
     }
     for key in ("module.decode_head.pred.weight", "module.decode_head.pred.bias"):
         state[key] = state[key][:8]
     checkpoint = {"epoch": 3, "state_dict": state, "optimizer": {"state": {}}, "lr_scheduler": {}}
-    model, expected = load_model(saved(checkpoint, tmp_path)), published.outputs(shared, "trans4pass_tiny")
+    model, expected = (
+        load_model(saved(checkpoint, tmp_path)),
+        published.outputs(shared, "trans4pass_tiny"),
+    )
     assert_agrees(model(expected["input"]), expected["logits"][:, :8])
     assert model.classes.names[0] == "ceiling"
 
@@ -77,7 +81,10 @@ def test_twenty_outputs_give_train_ids(shared, name, tmp_path):
     assert (model.predict(expected["input"]) != labels).float().mean() < 1e-3
     assert len(model.classes.names) == 19
 
-    weight, target = torch.linspace(1, 2, 20), torch.randint(19, labels.shape).where(labels != 255, 255)
+    weight, target = (
+        torch.linspace(1, 2, 20),
+        torch.randint(19, labels.shape).where(labels != 255, 255),
+    )
     loss = model.loss(model.heads(expected["input"]).main, target, weight[:19])
     assert_agrees(loss, torch.nn.functional.cross_entropy(logits, target, weight, ignore_index=255))
 
@@ -85,7 +92,11 @@ def test_twenty_outputs_give_train_ids(shared, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "absent", "extra"),
     [
-        ("danet", ("head.conv_p3", "head.conv_c3"), ["head.out1.1.bias", "head.rib.query_conv.0.weight"]),
+        (
+            "danet",
+            ("head.conv_p3", "head.conv_c3"),
+            ["head.out1.1.bias", "head.rib.query_conv.0.weight"],
+        ),
         ("fanet", ("clslayer1",), ["clslayer2.conv_out.weight", "feats_conv.0.weight"]),
         ("erfnet", ("encoder.output_conv",), ["output_conv.bias", "rcb.conv_1x1_group.weight"]),
     ],
@@ -113,11 +124,20 @@ def test_danet_at_stride_8_fills_in_the_same_features(shared, tmp_path):
     ("change", "message"),
     [
         (lambda state: state.pop("dede_head.head2.proj.bias"), "missing: branches.1.output.bias"),
-        (lambda state: state.pop("encoder.patch_embed1.modulator_conv.bias"), r"wrong shape.*\[98\], not \[147\]"),
+        (
+            lambda state: state.pop("encoder.patch_embed1.modulator_conv.bias"),
+            r"wrong shape.*\[98\], not \[147\]",
+        ),
         (lambda state: state.update(stray=torch.ones(1)), "unexpected: stray"),
         (lambda state: state.update({"dede_head.pred.bias": torch.ones(5)}), r"\[5\], not \[19\]"),
-        (lambda state: state["encoder.norm2.bias"].fill_(torch.nan), "not finite: encoder.stage2.norm.bias"),
-        (lambda state: state.update({"encoder.block1.2.norm1.bias": torch.ones(64)}), r"depths \(3, 2, 2, 2\)"),
+        (
+            lambda state: state["encoder.norm2.bias"].fill_(torch.nan),
+            "not finite: encoder.stage2.norm.bias",
+        ),
+        (
+            lambda state: state.update({"encoder.block1.2.norm1.bias": torch.ones(64)}),
+            r"depths \(3, 2, 2, 2\)",
+        ),
     ],
     ids=["missing", "missing_part", "unexpected", "shape", "nan", "depth"],
 )

@@ -39,7 +39,11 @@ def stirred(model):
 
 def segformer(size, folder, kind=transformers.SegformerForSemanticSegmentation):
     torch.manual_seed(0)
-    model = stirred(kind(transformers.SegformerConfig(**CONFIGS[size], id2label={0: "sky", 1: "boat", 2: "road"})))
+    model = stirred(
+        kind(
+            transformers.SegformerConfig(**CONFIGS[size], id2label={0: "sky", 1: "boat", 2: "road"})
+        )
+    )
     model.save_pretrained(folder)
     return model
 
@@ -48,7 +52,9 @@ def segformer(size, folder, kind=transformers.SegformerForSemanticSegmentation):
 def hub(monkeypatch, tmp_path):
     """The names asked of a hub that holds tmp_path under every name."""
     asked = []
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: asked.append(name) or tmp_path)
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, **_: asked.append(name) or tmp_path
+    )
     return asked
 
 
@@ -57,7 +63,10 @@ def test_segformer_matches_transformers(size, tmp_path):
     logits = segformer(size, tmp_path)(X).logits
     model = load_model(tmp_path)
     assert model.architecture == (f"segformer_{size}", {})
-    assert (model.classes.names, model.classes.palette[2]) == (("sky", "boat", "road"), (128, 64, 128))
+    assert (model.classes.names, model.classes.palette[2]) == (
+        ("sky", "boat", "road"),
+        (128, 64, 128),
+    )
     assert_agrees(model(X), F.interpolate(logits, X.shape[2:], mode="bilinear"))
 
 
@@ -84,7 +93,9 @@ def test_a_mistyped_path_never_reaches_the_hub(hub, path, tmp_path, monkeypatch)
 
 def test_other_heads_are_refused(tmp_path):
     segformer("b0", tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text()) | {"num_attention_heads": [1, 1, 1, 1]}
+    config = json.loads((tmp_path / "config.json").read_text()) | {
+        "num_attention_heads": [1, 1, 1, 1]
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="num_attention_heads"):
         load_model(tmp_path)
@@ -112,7 +123,9 @@ def test_the_authors_mit(shared, tmp_path):
         if key.startswith("encoder.")
     }
     expected = published.outputs(shared, "trans4pass_tiny")
-    plain = {key: value for key, value in state.items() if "offset" not in key and "modulator" not in key}
+    plain = {
+        key: value for key, value in state.items() if "offset" not in key and "modulator" not in key
+    }
     path = saved(plain | {"head.bias": torch.ones(1000)}, tmp_path)
     encoder = create_model("trans4pass_tiny", pretrained_encoder=path).eval().encoder
     assert torch.equal(encoder.stage1.embed.conv.weight, state["patch_embed1.proj.weight"])
@@ -120,7 +133,9 @@ def test_the_authors_mit(shared, tmp_path):
     assert_agrees(encoder.stage2(expected["stage1"]), expected["stage2"])
 
 
-@pytest.mark.parametrize(("name", "depth"), [("danet", 50), ("danet", 101), ("fanet", 34), ("fanet", 18)])
+@pytest.mark.parametrize(
+    ("name", "depth"), [("danet", 50), ("danet", 101), ("fanet", 34), ("fanet", 18)]
+)
 def test_imagenet_resnet(name, depth, hub, tmp_path):
     theirs = stirred(getattr(torchvision.models, f"resnet{depth}")())
     safetensors.torch.save_file(theirs.state_dict(), tmp_path / "model.safetensors")
@@ -129,6 +144,9 @@ def test_imagenet_resnet(name, depth, hub, tmp_path):
     assert model.preprocessing.mean == (0.485, 0.456, 0.406)
     if name == "fanet":
         model.encoder.stem[2].negative_slope = 0  # One module serves every layer.
-        theirs.layer1[0].conv1.stride, theirs.layer1[0].downsample = (2, 2), torch.nn.MaxPool2d(1, 2)
+        theirs.layer1[0].conv1.stride, theirs.layer1[0].downsample = (
+            (2, 2),
+            torch.nn.MaxPool2d(1, 2),
+        )
     stem = theirs.maxpool(theirs.bn1(theirs.conv1(X)).relu())
     assert_agrees(model.encoder(X)[2], theirs.layer3(theirs.layer2(theirs.layer1(stem))))

@@ -24,7 +24,9 @@ VERSION_1 = {
 
 def written(folder, description):
     path = folder / "model.safetensors"
-    safetensors.torch.save_file(create_model("enet", 3).state_dict(), path, {"pano_kernels": json.dumps(description)})
+    safetensors.torch.save_file(
+        create_model("enet", 3).state_dict(), path, {"pano_kernels": json.dumps(description)}
+    )
     return path
 
 
@@ -39,15 +41,24 @@ def test_version_1_reads_and_writes(tmp_path):
 
 def test_version_1_tensor_names_still_fit():
     """A stored file names each tensor, so renaming or reshaping one needs a migration."""
-    assert fingerprints() == json.loads(pathlib.Path(__file__).with_name("version_1_names.json").read_text())
+    assert fingerprints() == json.loads(
+        pathlib.Path(__file__).with_name("version_1_names.json").read_text()
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("trans4pass_plus_tiny", {}), ("danet", {"stride": 8, "aux": False}), ("fanet", {"depth": 18})],
+    [
+        ("trans4pass_plus_tiny", {}),
+        ("danet", {"stride": 8, "aux": False}),
+        ("fanet", {"depth": 18}),
+    ],
 )
 def test_round_trip(name, options, tmp_path, no_grad):
-    model, x = create_model(name, 7, **options).to(memory_format=torch.channels_last).eval(), torch.randn(1, 3, 33, 40)
+    model, x = (
+        create_model(name, 7, **options).to(memory_format=torch.channels_last).eval(),
+        torch.randn(1, 3, 33, 40),
+    )
     save_model(model, tmp_path / "model.safetensors")
     loaded = load_model(tmp_path)
     assert not loaded.training
@@ -79,7 +90,10 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         ({"architecture": "erfnet"}, "do not fit erfnet"),
         ({"options": {"pretrained_encoder": True}}, "cannot take pretrained_encoder"),
         ({"classes": {"names": ["a"]}}, "description is damaged"),
-        ({"classes": {**VERSION_1["classes"], "palette": [[0, 0, 256]] * 2}}, "palette needs 2 colours"),
+        (
+            {"classes": {**VERSION_1["classes"], "palette": [[0, 0, 256]] * 2}},
+            "palette needs 2 colours",
+        ),
         ({"preprocessing": {"mean": [0, 0, 0], "std": [1, 0, 1]}}, "positive stds"),
     ],
 )
@@ -101,7 +115,10 @@ def test_damaged_files(tmp_path):
             load_model(tmp_path / "file")
 
 
-@pytest.mark.parametrize(("content", "message"), [([1], "no state dict"), ({"a": torch.ones(1)}, "are none of trans4pass")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [([1], "no state dict"), ({"a": torch.ones(1)}, "are none of trans4pass")],
+)
 def test_other_contents(content, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         load_model(saved(content, tmp_path))

@@ -34,7 +34,10 @@ def test_patch_embed_starts_as_a_convolution():
 
 
 def test_patch_embed_clamps_to_a_quarter_of_the_shorter_side():
-    layer, x = randomised(pk.nn.DeformablePatchEmbed(3, 8, 7, 4)), torch.randn(2, 3, 15, 40).double()
+    layer, x = (
+        randomised(pk.nn.DeformablePatchEmbed(3, 8, 7, 4)),
+        torch.randn(2, 3, 15, 40).double(),
+    )
     offset, gate = layer.predictor(x).split([98, 49], 1)
     assert offset.abs().max() > 10
     expected = torchvision.ops.deform_conv2d(
@@ -48,7 +51,9 @@ def test_mlp_clamps_to_a_quarter_of_the_longer_side():
     offset, gate = layer.predictor(x).split([12, 6], 1)
     assert offset.abs().max() > 10
     weight = layer.linear.weight[..., None, None]
-    expected = torchvision.ops.deform_conv2d(x, offset.clamp(-3, 3), weight, layer.linear.bias, mask=2 * gate.sigmoid())
+    expected = torchvision.ops.deform_conv2d(
+        x, offset.clamp(-3, 3), weight, layer.linear.bias, mask=2 * gate.sigmoid()
+    )
     assert_close(layer(x), expected)
 
 
@@ -69,6 +74,7 @@ def test_wrapped_layers_have_no_seam(layer, width):
 @pytest.mark.parametrize("layer", [pk.nn.PositionAttention(16), pk.nn.ChannelAttention()])
 def test_danet_attention_starts_as_the_identity_and_learns(layer):
     x = torch.randn(2, 16, 3, 5)
-    assert torch.equal(output := layer(x), x)
+    output = layer(x)
+    assert torch.equal(output, x)
     output.square().sum().backward()
     assert layer.gamma.grad != 0

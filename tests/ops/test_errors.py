@@ -9,7 +9,11 @@ ones = torch.ones
 TRIPLE = {"query": ones(2, 4, 3, 5), "key": ones(2, 4, 2, 2), "value": ones(2, 6, 2, 2)}
 LOGITS = {"logits": ones(2, 3, 4, 5)}
 VALID = {
-    "deform_conv2d": {"input": ones(2, 4, 5, 6), "offset": ones(2, 18, 3, 4), "weight": ones(6, 4, 3, 3)},
+    "deform_conv2d": {
+        "input": ones(2, 4, 5, 6),
+        "offset": ones(2, 18, 3, 4),
+        "weight": ones(6, 4, 3, 3),
+    },
     "deform_mlp": {"input": ones(2, 4, 5, 6), "offset": ones(2, 8, 5, 6), "weight": ones(6, 4)},
     "position_attention": TRIPLE,
     "fast_attention": TRIPLE,
@@ -58,7 +62,10 @@ WRONG = {
         ("scale", torch.nan, "must be finite"),
     ],
     "fast_attention": [("key", ones(2, 3, 2, 2), "needs query's 4 channels")],
-    "channel_attention": [("x", ones(2, 4, 5, 6).long(), "must be float32"), ("x", None, "must be a tensor")],
+    "channel_attention": [
+        ("x", ones(2, 4, 5, 6).long(), "must be float32"),
+        ("x", None, "must be a tensor"),
+    ],
     "upsample_argmax": [
         ("logits", ones(2, 0, 4, 5), "may be empty only"),
         ("size", (0, 3), "must be from 1"),
@@ -77,7 +84,9 @@ WRONG = {
 
 
 @pytest.mark.parametrize("route", ["auto", "reference"])
-@pytest.mark.parametrize(("op", "name", "value", "message"), [(op, *each) for op in WRONG for each in WRONG[op]])
+@pytest.mark.parametrize(
+    ("op", "name", "value", "message"), [(op, *each) for op in WRONG for each in WRONG[op]]
+)
 def test_error_names_the_argument(route, op, name, value, message):
     with pk.use_backend(route):
         getattr(pk, op)(**VALID[op])

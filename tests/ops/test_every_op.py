@@ -38,7 +38,11 @@ def test_types_and_layouts(backend, case, dtype, layout):
 
 @pytest.mark.parametrize(
     ("kind", "wanted"),
-    [(kind, name) for kind in ("wide", "mlp", "position", "fast") for name in CASES[kind].operands()],
+    [
+        (kind, name)
+        for kind in ("wide", "mlp", "position", "fast")
+        for name in CASES[kind].operands()
+    ],
 )
 def test_one_gradient_alone(backend, kind, wanted):
     assert set(CASES[kind].check(backend, wanted=[wanted])) == {"output", wanted}
@@ -72,7 +76,7 @@ def test_broadcast_gradient(backend, case):
 
 @every_case
 def test_deterministic_mode_is_right(backend, case, deterministic):
-    """Torch also fills fresh memory with NaN in this mode, which shows what a kernel left unwritten."""
+    """Torch also fills fresh memory with NaN in this mode, which shows what is left unwritten."""
     case.check(backend)
 
 

@@ -13,7 +13,9 @@ from support.attention import Channel, Fast, Position
 from support.deform import KINDS, Conv, mlp
 from support.upsample import Loss
 
-pytestmark = pytest.mark.parametrize("backend", ["cpu-baseline", "cpu-avx2", "cpu-avx512"], indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "backend", ["cpu-baseline", "cpu-avx2", "cpu-avx512"], indirect=True
+)
 LARGE = {
     "conv": Conv(24, 40, (21, 150), (3, 3), batch=1, wrap=True),
     "stem": Conv(3, 16, (90, 301), (7, 7), (4, 4), (3, 3)),
@@ -35,7 +37,9 @@ def set_threads():
 
 
 @large
-@pytest.mark.parametrize(("threads", "layout"), [(1, "contiguous"), (3, "channels_last"), (4, "contiguous")])
+@pytest.mark.parametrize(
+    ("threads", "layout"), [(1, "contiguous"), (3, "channels_last"), (4, "contiguous")]
+)
 def test_right_and_the_same_bits_each_run(backend, case, threads, layout, set_threads):
     set_threads(threads)
     first = case.check(backend, layout=layout)
@@ -60,7 +64,9 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(backend, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype)
     values = values[values.isfinite()].view(1, 1, 1, -1)
     scale = torch.full(values.shape, 1.2345)
-    output = pk.deform_mlp(values, torch.zeros(1, 2, *values.shape[2:]), torch.ones(1, 1, dtype=dtype), mask=scale)
+    output = pk.deform_mlp(
+        values, torch.zeros(1, 2, *values.shape[2:]), torch.ones(1, 1, dtype=dtype), mask=scale
+    )
     assert torch.equal(output, (values.float() * scale).to(dtype))
 
 

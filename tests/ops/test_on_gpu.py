@@ -93,7 +93,9 @@ def test_gradients_repeat_on_request(backend, case, request):
 
 
 @pytest.mark.parametrize(
-    "case", [Conv(64, 64, (16, 32), (3, 3)), Position(64, 128, (16, 32), (16, 32))], ids=["conv", "position"]
+    "case",
+    [Conv(64, 64, (16, 32), (3, 3)), Position(64, 128, (16, 32), (16, 32))],
+    ids=["conv", "position"],
 )
 def test_tf32_follows_torchs_switch(backend, case, monkeypatch):
     operands = case.operands()

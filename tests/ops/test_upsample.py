@@ -57,7 +57,12 @@ def test_argmax_types_and_layouts(backend, dtype, layout):
 
 @pytest.mark.parametrize(
     ("values", "winner"),
-    [([1, 3, 3, 2], 1), ([1, math.nan, 9, math.nan], 1), ([-math.inf, -5, -math.inf, -7], 1), ([-math.inf] * 4, 0)],
+    [
+        ([1, 3, 3, 2], 1),
+        ([1, math.nan, 9, math.nan], 1),
+        ([-math.inf, -5, -math.inf, -7], 1),
+        ([-math.inf] * 4, 0),
+    ],
     ids=["tie", "nan", "masked", "all_masked"],
 )
 def test_argmax_special_values(backend, values, winner):
@@ -79,7 +84,9 @@ def loss_and_gradient(backend, logits, target, **options):
 @pytest.mark.parametrize("ignored", [255, -100, 1])
 def test_all_ignored_gives_zero(backend, ignored):
     target = torch.full((2, 7, 9), ignored)
-    loss, gradient = loss_and_gradient(backend, torch.randn(2, 3, 2, 4), target, ignore_index=ignored)
+    loss, gradient = loss_and_gradient(
+        backend, torch.randn(2, 3, 2, 4), target, ignore_index=ignored
+    )
     assert loss == 0
     assert not gradient.any()
 

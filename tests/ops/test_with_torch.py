@@ -1,4 +1,4 @@
-"""The ops under torch's own machinery: autocast, compilation, export and other kinds of derivative."""
+"""The ops under torch's own machinery: autocast, compilation, export and other derivatives."""
 
 import dataclasses
 
@@ -56,7 +56,9 @@ def test_opcheck(backend, case, layout):
     (forward, arguments), (backward, backward_arguments) = calls.made
     assert (forward.name(), arguments[-1]) == (f"pano_kernels::{case.op}", backend.name)
     opcheck(forward, arguments)
-    opcheck(backward, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, backward_arguments))
+    opcheck(
+        backward, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, backward_arguments)
+    )
 
 
 @tiny
@@ -66,22 +68,31 @@ def test_gradcheck_to_second_order(case):
     def function(*values):
         return case.ours(**dict(zip(operands, values)))
 
-    assert torch.autograd.gradcheck(function, list(operands.values()), check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradcheck(
+        function, list(operands.values()), check_forward_ad=True, fast_mode=True
+    )
     assert torch.autograd.gradgradcheck(function, list(operands.values()), fast_mode=True)
 
 
 def small_step_derivative(function, operands):
     """In float64, along a direction of all ones."""
-    shifted = ({name: each.double() + step for name, each in operands.items()} for step in (1e-6, -1e-6))
+    shifted = (
+        {name: each.double() + step for name, each in operands.items()} for step in (1e-6, -1e-6)
+    )
     ahead, behind = (function(**each) for each in shifted)
     return (ahead - behind) / 2e-6
 
 
-@pytest.mark.parametrize("case", [each for name, each in TINY.items() if name != "loss"], ids=lambda case: case.op)
+@pytest.mark.parametrize(
+    "case", [each for name, each in TINY.items() if name != "loss"], ids=lambda case: case.op
+)
 def test_float32_forward_mode(case):
     operands = case.operands()
     with forward_ad.dual_level():
-        duals = {name: forward_ad.make_dual(each, torch.ones_like(each)) for name, each in operands.items()}
+        duals = {
+            name: forward_ad.make_dual(each, torch.ones_like(each))
+            for name, each in operands.items()
+        }
         tangent = forward_ad.unpack_dual(case.ours(**duals)).tangent
         with pk.use_backend("cpu"), pytest.raises(pk.BackendError, match="no forward-mode"):
             case.ours(**duals)
@@ -91,7 +102,9 @@ def test_float32_forward_mode(case):
 @tiny
 def test_float32_second_derivatives_and_torch_func(case):
     def penalty(**operands):
-        first = torch.autograd.grad(case.ours(**operands).square().sum(), list(operands.values()), create_graph=True)
+        first = torch.autograd.grad(
+            case.ours(**operands).square().sum(), list(operands.values()), create_graph=True
+        )
         return sum(each.square().sum() for each in first)
 
     compare.assert_matches(penalty, penalty, case.operands(), "cpu")  # float64 passed gradgradcheck
@@ -110,7 +123,8 @@ def test_autocast(backend, case):
 
     # Offsets that bfloat16 cannot hold, beside values that it can.
     operands = {
-        name: each if name == "offset" else each.bfloat16().float() for name, each in case.on(backend).items()
+        name: each if name == "offset" else each.bfloat16().float()
+        for name, each in case.on(backend).items()
     }
     if "offset" in operands:
         operands["offset"][:, 1::2] += 300 * case.wrap
@@ -126,7 +140,9 @@ def test_autocast(backend, case):
 def test_compiled_once_for_all_sizes(backend, case):
     case.on(backend)
     torch.compiler.reset()
-    function = torch.compile(case.traceable(backend.device), backend="aot_eager", fullgraph=True, dynamic=True)
+    function = torch.compile(
+        case.traceable(backend.device), backend="aot_eager", fullgraph=True, dynamic=True
+    )
     for size in ((17, 23), (11, 13)):
         resized = dataclasses.replace(case, size=size)
         with torch._dynamo.config.patch(recompile_limit=1):
@@ -145,7 +161,9 @@ def test_inductor(backend):
         return pk.upsample_cross_entropy(x, pk.upsample_argmax(input[:, :2], (9, 9)))
 
     torch.compiler.reset()
-    actual = compare.with_gradients(torch.compile(network, fullgraph=True), conv.operands(), backend.device)
+    actual = compare.with_gradients(
+        torch.compile(network, fullgraph=True), conv.operands(), backend.device
+    )
     with pk.use_backend("reference"):
         expected = compare.with_gradients(network, conv.operands(), dtype=torch.float64)
     for name, tensor in actual.items():
@@ -167,7 +185,9 @@ def test_export_keeps_the_op_and_its_gradients(case, strict):
     program = torch.export.export(Holding(case.traceable("cpu")), (case.operands(),), strict=strict)
     assert f"torch.ops.pano_kernels.{case.op}" in program.graph_module.code
     module = program.module()
-    compare.assert_matches(lambda **operands: module(operands), case.oracle, case.operands(1), "cpu")
+    compare.assert_matches(
+        lambda **operands: module(operands), case.oracle, case.operands(1), "cpu"
+    )
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
@@ -179,7 +199,9 @@ def test_argmax_passes_opcheck(backend):
 def test_argmax_exports_with_a_free_size():
     module = Holding(lambda logits: pk.upsample_argmax(logits[..., ::2, ::2], logits.shape[2:]))
     free = {"logits": {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}}
-    program = torch.export.export(module, ({"logits": torch.randn(1, 3, 8, 10)},), dynamic_shapes=(free,))
+    program = torch.export.export(
+        module, ({"logits": torch.randn(1, 3, 8, 10)},), dynamic_shapes=(free,)
+    )
     other = {"logits": torch.randn(1, 3, 12, 6)}
     assert torch.equal(program.module()(other), module(other))
 
@@ -187,6 +209,9 @@ def test_argmax_exports_with_a_free_size():
 @tiny
 def test_meta_and_inference_tensors(case):
     expected = case.oracle(**case.operands())
-    assert case.ours(**{name: each.to("meta") for name, each in case.operands().items()}).shape == expected.shape
+    assert (
+        case.ours(**{name: each.to("meta") for name, each in case.operands().items()}).shape
+        == expected.shape
+    )
     with torch.inference_mode():
         compare.assert_close(case.ours(**case.operands()), expected)

@@ -36,7 +36,10 @@ class Position(Case):
         return pk.position_attention(**operands, heads=self.heads, scale=self.scale)
 
     def oracle(self, query, key, value):
-        split = (_rows(each).unflatten(2, (self.heads, -1)).transpose(1, 2) for each in (query, key, value))
+        split = (
+            _rows(each).unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for each in (query, key, value)
+        )
         output = F.scaled_dot_product_attention(*split, scale=self.scale)
         return output.mT.flatten(1, 2).unflatten(2, self.size)
 
@@ -49,7 +52,10 @@ class Fast(Position):
         return pk.fast_attention(**operands)
 
     def oracle(self, query, key, value):
-        queries, keys = (_rows(each) / _rows(each).norm(dim=2, keepdim=True).clamp(min=1e-12) for each in (query, key))
+        queries, keys = (
+            _rows(each) / _rows(each).norm(dim=2, keepdim=True).clamp(min=1e-12)
+            for each in (query, key)
+        )
         return ((queries @ keys.mT) @ _rows(value)).mT.unflatten(2, self.size)
 
 
@@ -63,7 +69,10 @@ class Channel(Case):
 
     def draw(self, normal):
         """Small enough that the softmax spreads over many channels."""
-        return {"x": normal(self.batch, self.channels, *self.size) / (self.size[0] * self.size[1]) ** 0.25}
+        return {
+            "x": normal(self.batch, self.channels, *self.size)
+            / (self.size[0] * self.size[1]) ** 0.25
+        }
 
     def ours(self, x):
         return pk.channel_attention(x)

@@ -1,4 +1,4 @@
-"""One small case of each kind that the kernels treat differently, for the tests that all ops share."""
+"""One small case of each kind that the kernels treat differently, for the shared tests."""
 
 import pytest
 

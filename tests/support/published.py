@@ -6,7 +6,12 @@ import runpy
 import numpy as np
 import torch
 
-TRANS4PASS = ("trans4pass_tiny", "trans4pass_small", "trans4pass_plus_tiny", "trans4pass_plus_small")
+TRANS4PASS = (
+    "trans4pass_tiny",
+    "trans4pass_small",
+    "trans4pass_plus_tiny",
+    "trans4pass_plus_small",
+)
 P2PDA = ("danet", "fanet", "erfnet", "enet")
 
 

@@ -1,9 +1,13 @@
 """Builds the native modules under sanitizers, the CUDA one on the shim, and runs tests on them."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import build_native
 
@@ -11,6 +15,9 @@ ROOT = Path(__file__).resolve().parents[2]
 SHIM = ROOT / "tests" / "shim"
 FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 COMPILER = ["g++"]
+needs_gcc = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="needs GCC on Linux"
+)
 
 
 def build_cpu(folder):
@@ -47,15 +54,11 @@ def run_tests(folder, *arguments):
         "ASAN_OPTIONS": "detect_leaks=0",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "--capture=sys",
-        "-p",
-        "no:cacheprovider",
-    ]
+    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-p", "no:cacheprovider"]
     command += [f"--native-modules={folder}", *arguments]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def assert_passes(result, at_least):
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= at_least

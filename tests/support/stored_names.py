@@ -7,7 +7,10 @@ import torch
 from pano_models import create_model
 
 _VARIANTS = [
-    *((name, {}) for name in ("trans4pass_small", "trans4pass_plus_tiny", "fanet", "erfnet", "enet")),
+    *(
+        (name, {})
+        for name in ("trans4pass_small", "trans4pass_plus_tiny", "fanet", "erfnet", "enet")
+    ),
     *((f"segformer_b{size}", {}) for size in (0, 5)),
     ("danet", {"depth": 101}),
 ]

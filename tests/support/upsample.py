@@ -26,7 +26,9 @@ class Loss(Case):
         return {"logits": 3 * normal(self.batch, self.classes, *self.size)}
 
     def resized(self, logits):
-        return F.interpolate(logits, self.out_size, mode="bilinear", align_corners=self.align_corners)
+        return F.interpolate(
+            logits, self.out_size, mode="bilinear", align_corners=self.align_corners
+        )
 
     def ours(self, logits):
         return self.with_labels(logits, *labels(self, logits.device))
@@ -36,7 +38,9 @@ class Loss(Case):
         return lambda logits: self.with_labels(logits, target, weight)
 
     def with_labels(self, logits, target, weight):
-        return pk.upsample_cross_entropy(logits, target, weight=weight, align_corners=self.align_corners)
+        return pk.upsample_cross_entropy(
+            logits, target, weight=weight, align_corners=self.align_corners
+        )
 
     def oracle(self, logits):
         target, weight = labels(self, logits.device)

@@ -13,7 +13,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
+]
 
 
 @app.command("info")
@@ -37,13 +39,15 @@ def run_segment(
     inputs: Annotated[list[Path], typer.Argument(help="Pictures, or folders to search for them.")],
     weights: Annotated[
         str,
-        typer.Option(help="Our weights file, a published checkpoint, or a Hugging Face SegFormer's folder or name."),
+        typer.Option(help="Our file, a published checkpoint, or a hub SegFormer's folder or name."),
     ],
     out: Annotated[Path, typer.Option(help="Where labels/ and overlays/ go.")],
     device: Device = None,
     max_pixels: Annotated[
         int,
-        typer.Option(min=1, help="A larger picture is shrunk for the network. Its labels keep its full size."),
+        typer.Option(
+            min=1, help="A larger picture is shrunk for the network. Its labels keep its full size."
+        ),
     ] = 4096 * 2048,
 ) -> None:
     """Write a label PNG and a colour overlay for each picture."""

@@ -1,4 +1,4 @@
-"""`pano demo`: each op on maps made from a generated panorama, beside its plain PyTorch reference."""
+"""`pano demo`: each op on maps made from a generated panorama, beside its reference."""
 
 import math
 import time
@@ -22,8 +22,12 @@ def _panorama() -> Tensor:
     skyline = 0.35 + 0.15 * (5 * angle).sin().sign() + 0.1 * (13 * angle).cos().sign()
     stripes = ((12 * angle).sin() > 0.97) * 0.6
     sky = torch.tensor([0.4, 0.6, 0.9])[:, None, None] - 0.2 * height
-    walls = torch.tensor([0.6, 0.4, 0.3])[:, None, None] + 0.1 * (200 * angle).sin() * (60 * height).sin()
-    return torch.where(height > skyline, sky, torch.where(height > 0, walls, 0.25 + stripes))[None]
+    walls = (
+        torch.tensor([0.6, 0.4, 0.3])[:, None, None]
+        + 0.1 * (200 * angle).sin() * (60 * height).sin()
+    )
+    ground = torch.where(height > 0, walls, 0.25 + stripes)
+    return torch.where(height > skyline, sky, ground).unsqueeze(0)
 
 
 def _calls(device: torch.device) -> dict[str, Callable[[], Tensor]]:
@@ -37,7 +41,12 @@ def _calls(device: torch.device) -> dict[str, Callable[[], Tensor]]:
 
     stem = picture, 2 * features(98, 4), weights(64, 3, 7, 7)
     mlp = features(128, 4), 2 * features(256, 4), weights(128, 128)
-    query, key, value, logits = features(64, 16) / 8, features(64, 16), features(512, 16), features(19, 4)
+    query, key, value, logits = (
+        features(64, 16) / 8,
+        features(64, 16),
+        features(512, 16),
+        features(19, 4),
+    )
     small, target = value / 60, pk.upsample_argmax(features(19, 4), _SIZE)
     return {
         "deform_conv2d": lambda: pk.deform_conv2d(*stem, stride=4, padding=3, wrap=True),
@@ -68,5 +77,7 @@ def run(device: torch.device) -> None:
         with pk.use_backend("reference"):
             expected, plain = _timed(call, device)
         difference = (result - expected).norm() / expected.norm()
-        table.add_row(name, f"{ours:.2f}", f"{plain:.2f}", f"{plain / ours:.1f}x", f"{difference:.0e}")
+        table.add_row(
+            name, f"{ours:.2f}", f"{plain:.2f}", f"{plain / ours:.1f}x", f"{difference:.0e}"
+        )
     Console().print(table)

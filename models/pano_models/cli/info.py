@@ -29,13 +29,16 @@ def _backends(device: str, names: tuple[str, ...]) -> Iterator[str]:
 
 
 def describe() -> Iterator[str]:
-    yield f"pano-kernels {pk.__version__}, Python {platform.python_version()}, {platform.platform()}"
-    yield f"torch {torch.__version__} (CUDA {torch.version.cuda or 'none'}), Triton {_version('triton')}"
+    python, cuda = platform.python_version(), torch.version.cuda or "none"
+    yield f"pano-kernels {pk.__version__}, Python {python}, {platform.platform()}"
+    yield f"torch {torch.__version__} (CUDA {cuda}), Triton {_version('triton')}"
     if native.load_failure("cpu"):
         yield f"CPU: {platform.machine()}"
     else:
         kernels = native.module("cpu")
-        threads = f"{torch.get_num_threads()} threads" if kernels.THREADED else "1 thread (no OpenMP)"
+        threads = (
+            f"{torch.get_num_threads()} threads" if kernels.THREADED else "1 thread (no OpenMP)"
+        )
         usable = ", ".join(kernels.instruction_sets())
         yield f"CPU: instruction set {native.instruction_set()} (of {usable}), {threads}"
     yield from _backends("cpu", ("cpu",))

@@ -39,7 +39,9 @@ def plan(inputs: Sequence[Path], out: Path) -> list[Job]:
     results = {(out / name).resolve() for name in ("labels", "overlays")}
     found = list(
         dict.fromkeys(
-            path for root in roots for path in (_pictures_in(root, results) if root.is_dir() else [root])
+            path
+            for root in roots
+            for path in (_pictures_in(root, results) if root.is_dir() else [root])
         )
     )
     if not found:
@@ -53,7 +55,9 @@ def plan(inputs: Sequence[Path], out: Path) -> list[Job]:
         if counts[str(name).casefold()] > 1:  # a.jpg beside a.png
             name = name.with_name(f"{path.name}.png")
         if name in jobs:
-            raise ValueError(f"{path} and {jobs[name].picture} would share the result {name}; rename one")
+            raise ValueError(
+                f"{path} and {jobs[name].picture} would share the result {name}; rename one"
+            )
         jobs[name] = Job(path, out / "labels" / name, out / "overlays" / name)
 
     sources = {path.resolve() for path in found}

@@ -38,7 +38,11 @@ def run(jobs: Sequence[Job], weights: str, device: torch.device, max_pixels: int
         try:
             _segment(job, model, device, max_pixels)
         except (OSError, ValueError, torch.OutOfMemoryError) as error:
-            cause = "out of GPU memory; lower --max-pixels" if isinstance(error, RuntimeError) else error
+            cause = (
+                "out of GPU memory; lower --max-pixels"
+                if isinstance(error, RuntimeError)
+                else error
+            )
             print(f"pano: {job.picture}: {cause}", file=sys.stderr)
             failures += 1
     return failures

@@ -18,7 +18,9 @@ _STAGES = {
 
 def _branch(attention: nn.Module) -> nn.Sequential:
     relu = nn.ReLU(inplace=True)
-    return nn.Sequential(conv_unit(2048, _WIDTH, 3, relu), attention, conv_unit(_WIDTH, _WIDTH, 3, relu))
+    return nn.Sequential(
+        conv_unit(2048, _WIDTH, 3, relu), attention, conv_unit(_WIDTH, _WIDTH, 3, relu)
+    )
 
 
 class DANet(Segmenter):
@@ -36,5 +38,7 @@ class DANet(Segmenter):
         backbone = self.encoder(x)[-1]
         position, channel = self.position(backbone), self.channel(backbone)
         main = self.classifier(self.dropout(position + channel))
-        second = self.aux_classifier(self.dropout(position)) if aux and self.aux_classifier else None
+        second = (
+            self.aux_classifier(self.dropout(position)) if aux and self.aux_classifier else None
+        )
         return Heads(main, second, torch.cat([position, channel], 1), backbone)

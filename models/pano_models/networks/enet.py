@@ -43,14 +43,19 @@ class Doubling(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         inner = inputs // 4
-        self.skip, self.reduce = conv_unit(inputs, outputs, 1), conv_unit(inputs, inner, 1, nn.ReLU())
+        self.skip, self.reduce = (
+            conv_unit(inputs, outputs, 1),
+            conv_unit(inputs, inner, 1, nn.ReLU()),
+        )
         self.transposed = nn.ConvTranspose2d(inner, inner, 2, 2, bias=False)
         self.norm, self.expand = nn.BatchNorm2d(inner), conv_unit(inner, outputs, 1)
         self.dropout = nn.Dropout2d(0.1)
 
     def forward(self, x: Tensor, indices: Tensor, size: list[int]) -> Tensor:
         branch = self.expand(self.norm(self.transposed(self.reduce(x), output_size=size)).relu_())
-        return F.relu(self.dropout(branch) + F.max_unpool2d(self.skip(x), indices, [2, 2], output_size=size))
+        return F.relu(
+            self.dropout(branch) + F.max_unpool2d(self.skip(x), indices, [2, 2], output_size=size)
+        )
 
 
 def _context() -> list[Bottleneck]:
@@ -75,16 +80,22 @@ class ENet(Segmenter):
         super().__init__(num_classes)
         self.stem_conv = nn.Conv2d(3, 13, 3, 2, 1, bias=False)
         self.stem_norm, self.stem_activation = nn.BatchNorm2d(16), nn.PReLU()
-        self.stage1 = nn.ModuleList(Bottleneck(64, drop=0.01, halving_from=None if i else 16) for i in range(5))
+        self.stage1 = nn.ModuleList(
+            Bottleneck(64, drop=0.01, halving_from=None if i else 16) for i in range(5)
+        )
         self.stage2 = nn.ModuleList([Bottleneck(128, halving_from=64), *_context()])
         self.stage3 = nn.Sequential(*_context())
-        self.stage4 = nn.ModuleList([Doubling(128, 64), Bottleneck(64, nn.ReLU), Bottleneck(64, nn.ReLU)])
+        self.stage4 = nn.ModuleList(
+            [Doubling(128, 64), Bottleneck(64, nn.ReLU), Bottleneck(64, nn.ReLU)]
+        )
         self.stage5 = nn.ModuleList([Doubling(64, 16), Bottleneck(16, nn.ReLU)])
         self.classifier = nn.ConvTranspose2d(16, num_classes, 3, 2, 1, bias=False)
 
     def run(self, x: Tensor, aux: bool) -> Heads:
         size, pooled = list(x.shape[2:]), []
-        x = self.stem_activation(self.stem_norm(torch.cat([self.stem_conv(x), F.max_pool2d(x, 3, 2, 1)], 1)))
+        x = self.stem_activation(
+            self.stem_norm(torch.cat([self.stem_conv(x), F.max_pool2d(x, 3, 2, 1)], 1))
+        )
         for stage in (self.stage1, self.stage2):
             skip, indices = F.max_pool2d(x, 2, return_indices=True)
             pooled.append((indices, list(x.shape[2:])))

@@ -12,16 +12,24 @@ _EPS = 1e-3
 class Down(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(inputs, outputs - inputs, 3, 2, 1), nn.BatchNorm2d(outputs, _EPS)
+        self.conv, self.norm = (
+            nn.Conv2d(inputs, outputs - inputs, 3, 2, 1),
+            nn.BatchNorm2d(outputs, _EPS),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.norm(torch.cat([self.conv(x), F.max_pool2d(x, 2, ceil_mode=True)], 1)), True)
+        return F.relu(
+            self.norm(torch.cat([self.conv(x), F.max_pool2d(x, 2, ceil_mode=True)], 1)), True
+        )
 
 
 class Up(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv, self.norm = nn.ConvTranspose2d(inputs, outputs, 3, 2, 1, 1), nn.BatchNorm2d(outputs, _EPS)
+        self.conv, self.norm = (
+            nn.ConvTranspose2d(inputs, outputs, 3, 2, 1, 1),
+            nn.BatchNorm2d(outputs, _EPS),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.norm(self.conv(x)), True)
@@ -59,7 +67,9 @@ class ERFNet(Segmenter):
             Down(64, 128),
             *(Block(128, dilation, 0.3) for dilation in (2, 4, 8, 16) * 2),
         )
-        self.decoder = nn.Sequential(Up(128, 64), Block(64), Block(64), Up(64, 16), Block(16), Block(16))
+        self.decoder = nn.Sequential(
+            Up(128, 64), Block(64), Block(64), Up(64, 16), Block(16), Block(16)
+        )
         self.classifier = nn.ConvTranspose2d(16, num_classes, 2, 2)
         self.aux_classifier = nn.Conv2d(128, num_classes, 1) if aux else None
 

@@ -1,4 +1,4 @@
-"""FANet (Hu et al., 2020), as the P2PDA release defines it. Parts are named by their true stride."""
+"""FANet (Hu et al., 2020), as the P2PDA release defines it. Parts are named by their stride."""
 
 import torch
 from torch import Tensor, nn

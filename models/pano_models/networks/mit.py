@@ -48,7 +48,9 @@ class Linear(nn.Conv2d):
 def initialise(module: nn.Module) -> None:
     if isinstance(module, nn.Conv2d | pk.nn.DeformConv2d):
         fan_out = module.weight[:, 0].numel() // module.groups
-        nn.init.normal_(module.weight, std=0.02 if isinstance(module, Linear) else (2 / fan_out) ** 0.5)
+        nn.init.normal_(
+            module.weight, std=0.02 if isinstance(module, Linear) else (2 / fan_out) ** 0.5
+        )
         if module.bias is not None:
             nn.init.zeros_(module.bias)
 
@@ -107,7 +109,7 @@ class Block(nn.Module):
 
 
 class MixTransformer(nn.Module):
-    """Gives the four stages' maps, at strides 4 to 32. `eps` is that of blocks' and stages' norms."""
+    """Gives the four stages' maps, at strides 4 to 32. `eps` is for blocks' and stages' norms."""
 
     def __init__(self, size: Size, *, deformable_stem: bool, eps: float) -> None:
         super().__init__()
@@ -115,7 +117,10 @@ class MixTransformer(nn.Module):
         drops = (_DROP_PATH * i / (sum(size.depths) - 1) for i in range(sum(size.depths)))
         for index, (inputs, width, depth) in enumerate(zip((3, *size.widths), *size)):
             kernel, stride = (3, 2) if index else (7, 4)
-            blocks = (Block(width, HEADS[index], REDUCTIONS[index], next(drops), eps) for _ in range(depth))
+            blocks = (
+                Block(width, HEADS[index], REDUCTIONS[index], next(drops), eps)
+                for _ in range(depth)
+            )
             parts: OrderedDict[str, nn.Module] = OrderedDict(
                 embed=nn.Conv2d(inputs, width, kernel, stride, kernel // 2),
                 embed_norm=ChannelNorm(width),

@@ -26,7 +26,9 @@ def _basic(inputs: int, width: int, stride: int, dilation: int, activation: nn.M
     return Block(inputs, width, stride, first, conv_unit(width, width, 3, dilation=dilation))
 
 
-def _bottleneck(inputs: int, width: int, stride: int, dilation: int, activation: nn.Module) -> Block:
+def _bottleneck(
+    inputs: int, width: int, stride: int, dilation: int, activation: nn.Module
+) -> Block:
     return Block(
         inputs, 4 * width, stride,
         conv_unit(inputs, width, 1, activation),
@@ -50,7 +52,9 @@ class ResNet(nn.Module):
         self.stem = conv_unit(3, 64, 7, activation, stride=2).append(nn.MaxPool2d(3, 2, 1))
         self.stages = nn.ModuleList()
         make, growth, inputs = (_bottleneck, 4, 64) if depth >= 50 else (_basic, 1, 64)
-        for width, count, stride, rates in zip((64, 128, 256, 512), BLOCKS[depth], strides, dilations):
+        for width, count, stride, rates in zip(
+            (64, 128, 256, 512), BLOCKS[depth], strides, dilations
+        ):
             stage = nn.Sequential()
             for index in range(count):
                 rate = rates[min(index, len(rates) - 1)]

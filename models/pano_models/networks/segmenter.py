@@ -82,7 +82,11 @@ class Segmenter(nn.Module):
         logits = self.heads(x, aux=False).main
         outputs = pk.upsample_argmax(logits, size or x.shape[2:], align_corners=self.align_corners)
         void = self.classes.void_output
-        return outputs if void is None else torch.where(outputs == void, VOID, outputs - (outputs > void).long())
+        return (
+            outputs
+            if void is None
+            else torch.where(outputs == void, VOID, outputs - (outputs > void).long())
+        )
 
     def loss(self, logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
         """The cross-entropy of `heads(x).main` or `.aux` with labels [B, H, W]. Void is ignored."""
@@ -90,4 +94,6 @@ class Segmenter(nn.Module):
             target = target + ((target >= void) & (target != VOID))
             if weight is not None:
                 weight = torch.cat([weight[:void], weight.new_zeros(1), weight[void:]])
-        return pk.upsample_cross_entropy(logits, target, weight=weight, align_corners=self.align_corners)
+        return pk.upsample_cross_entropy(
+            logits, target, weight=weight, align_corners=self.align_corners
+        )

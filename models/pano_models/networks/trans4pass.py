@@ -39,7 +39,10 @@ class ChannelMixer(nn.Module):
         super().__init__()
         self.first, self.second = mit.Linear(_WIDTH, _WIDTH), mit.Linear(_WIDTH, _WIDTH)
         self.depthwise, self.gamma = depthwise(_WIDTH), nn.Parameter(torch.ones(_WIDTH))
-        self.squeeze, self.excite = nn.Conv2d(_WIDTH, _WIDTH // 4, 1), nn.Conv2d(_WIDTH // 4, _WIDTH, 1)
+        self.squeeze, self.excite = (
+            nn.Conv2d(_WIDTH, _WIDTH // 4, 1),
+            nn.Conv2d(_WIDTH // 4, _WIDTH, 1),
+        )
         self.apply(mit.initialise)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -59,7 +62,9 @@ class PlusBranch(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.embed(x)
-        x = self.channel_mixer1(x) + F.avg_pool2d(self.pool_norm(x), 3, 1, 1, count_include_pad=False)
+        x = self.channel_mixer1(x) + F.avg_pool2d(
+            self.pool_norm(x), 3, 1, 1, count_include_pad=False
+        )
         output: Tensor = self.channel_mixer2(x) + self.token_mixer(x)
         return output
 
@@ -71,7 +76,9 @@ class Trans4PASS(Segmenter):
     def __init__(self, size: mit.Size, plus: bool, num_classes: int) -> None:
         super().__init__(num_classes)
         self.encoder = mit.MixTransformer(size, deformable_stem=True, eps=1e-6)
-        self.branches = nn.ModuleList((PlusBranch if plus else Branch)(each) for each in size.widths)
+        self.branches = nn.ModuleList(
+            (PlusBranch if plus else Branch)(each) for each in size.widths
+        )
         self.classifier = nn.Conv2d(_WIDTH, num_classes, 1)
 
     def run(self, x: Tensor, aux: bool) -> Heads:

@@ -16,7 +16,9 @@ from pano_models.weights.translation import load_strictly, translate
 def _load_resnet(encoder: ResNet, stored: reading.Stored) -> None:
     state = translate(stored.state, key_tables.RESNET)
     shortcut = "stages.0.0.shortcut"
-    if encoder.depth < 50:  # FANet's first stage halves the size, where ImageNet's has the identity.
+    if (
+        encoder.depth < 50
+    ):  # FANet's first stage halves the size, where ImageNet's has the identity.
         state.setdefault(f"{shortcut}.0.weight", torch.eye(64))
     optional = re.escape(f"{shortcut}.1.") if encoder.depth < 50 else "(?!)"
     load_strictly(encoder, state, f"ResNet-{encoder.depth}", optional)
@@ -32,12 +34,14 @@ def _load_mit(encoder: mit.MixTransformer, stored: reading.Stored, deformable: b
 
 
 def load_encoder(model: Segmenter, source: str | os.PathLike[str] | None) -> None:
-    """From timm's or torchvision's ResNet, or a MiT of the hub or its authors; None for the usual."""
+    """From timm's or torchvision's ResNet, or the hub's or its authors' MiT; None for the usual."""
     encoder = getattr(model, "encoder", None)
     if isinstance(encoder, ResNet):
         usual = f"timm/resnet{encoder.depth}.a1_in1k"
     elif isinstance(encoder, mit.MixTransformer):
-        usual = "nvidia/mit-" + next(name for name, size in mit.SIZES.items() if size == encoder.size)
+        usual = "nvidia/mit-" + next(
+            name for name, size in mit.SIZES.items() if size == encoder.size
+        )
     else:
         raise ValueError(f"{type(model).__name__} has no pretrained encoder")
     with reading.naming(source or usual):

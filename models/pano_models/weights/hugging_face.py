@@ -17,7 +17,9 @@ def check_config(stored: Stored) -> None:
     config = stored.settings("config.json") or {}
     for name, assumed in _ASSUMED.items():
         if config.get(name, assumed) != assumed:
-            raise ValueError(f"config.json has {name} = {config[name]!r}, but SegFormer has {assumed!r}")
+            raise ValueError(
+                f"config.json has {name} = {config[name]!r}, but SegFormer has {assumed!r}"
+            )
 
 
 def classes(stored: Stored, count: int) -> Classes:
@@ -34,5 +36,7 @@ def preprocessing(stored: Stored) -> Preprocessing:
     mean, std = settings.get("image_mean", IMAGENET.mean), settings.get("image_std", IMAGENET.std)
     if not settings.get("do_normalize", True):
         mean, std = (0, 0, 0), (1, 1, 1)
-    scale = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
+    scale = 255 * (
+        settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    )
     return Preprocessing(tuple(each / scale for each in mean), tuple(each / scale for each in std))

@@ -23,14 +23,18 @@ def save_model(model: Segmenter, path: str | os.PathLike[str]) -> None:
     """Write a model of `create_model` or `load_model`, with its classes and preprocessing."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if (architecture := getattr(model, "architecture", None)) is None:
-        raise ValueError(f"save_model: {type(model).__name__} did not come from create_model or load_model")
+        raise ValueError(
+            f"save_model: {type(model).__name__} did not come from create_model or load_model"
+        )
     name, options = architecture
     state = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
     # Refuse now what could not be opened later, such as a model with a replaced layer.
     try:
         load_strictly(catalogue.build(name, len(model.classes.output_labels), options), state, name)
     except ValueError as error:
-        raise ValueError(f"save_model: with {len(model.classes.names)} class names, {error}") from None
+        raise ValueError(
+            f"save_model: with {len(model.classes.names)} class names, {error}"
+        ) from None
     description = {
         "version": VERSION,
         "architecture": name,
@@ -51,7 +55,9 @@ def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
                 f"it has format version {description['version']}, and this release reads "
                 f"up to {VERSION}; upgrade pano-kernels"
             )
-        names, palette, void = (description["classes"][key] for key in ("names", "palette", "void_output"))
+        names, palette, void = (
+            description["classes"][key] for key in ("names", "palette", "void_output")
+        )
         classes = Classes(tuple(names), tuple(map(tuple, palette)), void)
         mean, std = (tuple(description["preprocessing"][key]) for key in ("mean", "std"))
         name, preprocessing = description["architecture"], Preprocessing(mean, std)

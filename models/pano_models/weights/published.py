@@ -30,8 +30,9 @@ def _family(state: State) -> str:
         if any(re.match(mark, key) for key in state):
             return family
     raise ValueError(
-        f"its keys, such as {list(state)[:2]}, are none of {', '.join(_FAMILIES)}. An encoder alone goes "
-        "to create_model(name, pretrained_encoder=...), and a state dict of ours to load_state_dict"
+        f"its keys, such as {list(state)[:2]}, are none of {', '.join(_FAMILIES)}. "
+        "An encoder alone goes to create_model(name, pretrained_encoder=...), "
+        "and a state dict of ours to load_state_dict"
     )
 
 
@@ -58,7 +59,9 @@ def _variant(family: str, state: State) -> tuple[str, dict[str, Any]]:
             plus = "plus_" if any(".token_mixer." in key for key in state) else ""
             names = {mit.SIZES["b1"]: f"{plus}tiny", mit.SIZES["b2"]: f"{plus}small"}
         if size not in names:
-            raise ValueError(f"no {family} has an encoder of widths {size.widths} and depths {size.depths}")
+            raise ValueError(
+                f"no {family} has an encoder of widths {size.widths} and depths {size.depths}"
+            )
         return f"{family}_{names[size]}", {}
     if family in ("danet", "fanet"):
         blocks = _block_counts(state, r"encoder\.stages\.(\d)\.(\d+)")

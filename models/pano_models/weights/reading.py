@@ -16,7 +16,9 @@ State = dict[str, Tensor]
 
 _FOLDER_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _FOLDER_SETTINGS = ("config.json", "preprocessor_config.json")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.tar)(?<!\.ckpt)(?<!\.safetensors)")
+_HUB_NAME = re.compile(
+    r"\w[\w.-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.tar)(?<!\.ckpt)(?<!\.safetensors)"
+)
 
 
 class Stored(NamedTuple):
@@ -38,7 +40,8 @@ def _download(name: str) -> Path:
         from huggingface_hub import snapshot_download
     except ImportError:
         raise ImportError(
-            f"{name} is no file or folder. To fetch it from the Hugging Face hub: pip install huggingface_hub"
+            f"{name} is no file or folder. "
+            "To fetch it from the Hugging Face hub: pip install huggingface_hub"
         ) from None
     for weights in _FOLDER_WEIGHTS:
         folder = Path(snapshot_download(name, allow_patterns=[weights, *_FOLDER_SETTINGS]))
@@ -50,7 +53,9 @@ def _download(name: str) -> Path:
 def _locate(source: str | os.PathLike[str], from_hub: bool) -> Path:
     path = Path(source)
     # A name under a folder that exists is a mistyped path, and no business of the hub's.
-    if from_hub or (isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.parent.exists()):
+    if from_hub or (
+        isinstance(source, str) and _HUB_NAME.fullmatch(source) and not path.parent.exists()
+    ):
         path = _download(str(source))
     if path.is_dir():
         for name in _FOLDER_WEIGHTS:
@@ -69,7 +74,10 @@ class _Unread:
 
 def _read_pickled(path: Path) -> State:
     names = "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"
-    with path.open("rb") as file, torch.serialization.safe_globals([(_Unread, name) for name in names]):
+    with (
+        path.open("rb") as file,
+        torch.serialization.safe_globals([(_Unread, name) for name in names]),
+    ):
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # A damaged pickle can raise anything.
@@ -99,7 +107,8 @@ def naming(source: str | os.PathLike[str]) -> Iterator[None]:
 
 def read(source: str | os.PathLike[str], from_hub: bool = False) -> Stored:
     """Read a file, a Hugging Face folder, or a hub model by its "owner/name"."""
-    path, metadata = _locate(source, from_hub), {}
+    path = _locate(source, from_hub)
+    metadata: dict[str, str] = {}
     with path.open("rb") as file:
         is_safetensors = file.read(10)[8:] == b'{"'
     if is_safetensors:

@@ -34,14 +34,20 @@ def translate(state: State, table: Table) -> State:
 
 
 def _joined(key: str, parts: list[Tensor]) -> Tensor:
-    if len(parts) > 1 and (len({part.shape[1:] for part in parts}) > 1 or not all(part.dim() for part in parts)):
-        raise ValueError(f"the parts of {key} do not fit together: {[list(part.shape) for part in parts]}")
+    if len(parts) > 1 and (
+        len({part.shape[1:] for part in parts}) > 1 or not all(part.dim() for part in parts)
+    ):
+        raise ValueError(
+            f"the parts of {key} do not fit together: {[list(part.shape) for part in parts]}"
+        )
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _sample(faults: Collection[str]) -> str:
     shown = sorted(faults)[:4]
-    return ", ".join(shown) + (f" and {len(faults) - len(shown)} more" if len(faults) > len(shown) else "")
+    return ", ".join(shown) + (
+        f" and {len(faults) - len(shown)} more" if len(faults) > len(shown) else ""
+    )
 
 
 def _as_linear(shape: torch.Size) -> torch.Size:
@@ -53,7 +59,11 @@ def load_strictly(module: nn.Module, state: State, name: str, optional: str = "(
     own = module.state_dict()
     both = own.keys() & state.keys()
     faults = {
-        "missing": [key for key in own.keys() - both if not re.search(f"num_batches_tracked$|{optional}", key)],
+        "missing": [
+            key
+            for key in own.keys() - both
+            if not re.search(f"num_batches_tracked$|{optional}", key)
+        ],
         "unexpected": list(state.keys() - both),
         "of the wrong shape": [
             f"{key} ({list(state[key].shape)}, not {list(own[key].shape)})"

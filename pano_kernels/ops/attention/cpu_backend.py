@@ -32,19 +32,27 @@ class _Position:
         heads: int, scale: float,
     ) -> None:  # fmt: skip
         maps, sizes = _flat(query, key, value, output), _sizes(query, value, heads, scale)
-        native.run_on_cpu("position_forward", [output], sizes, native.views(*maps), log_sums.data_ptr())
+        native.run_on_cpu(
+            "position_forward", [output], sizes, native.views(*maps), log_sums.data_ptr()
+        )
 
     def backward(
-        self, gradients: Sequence[Tensor | None], upstream: Tensor, output: Tensor, log_sums: Tensor,
-        query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
+        self, gradients: Sequence[Tensor | None], upstream: Tensor, output: Tensor,
+        log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
     ) -> None:  # fmt: skip
         maps, wanted = _flat(query, key, value, output), _flat(*gradients, upstream)
         arguments = native.views(*maps), log_sums.data_ptr(), native.views(*wanted)
-        native.run_on_cpu("position_backward", gradients, _sizes(query, value, heads, scale), *arguments)
+        native.run_on_cpu(
+            "position_backward", gradients, _sizes(query, value, heads, scale), *arguments
+        )
 
 
 def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
-    shape, pixels, maps = (len(left), left.shape[1], right.shape[1]), _pixels(left), _flat(left, right)
+    shape, pixels, maps = (
+        (len(left), left.shape[1], right.shape[1]),
+        _pixels(left),
+        _flat(left, right),
+    )
     parts = max(1, min(-(-torch.get_num_threads() // shape[0]), pixels // _FEWEST_PIXELS_A_PART))
     sums = left.new_empty((parts, *shape), dtype=torch.float32)
     arguments = *native.views(*maps), left is right and not unit, parts, sums.data_ptr()

@@ -24,7 +24,9 @@ def _check_map(op: str, name: str, map: Tensor, layout: str, like: Tensor | None
     if like is not None:
         tensors.check_same_dtype(op, name, map, like)
         if map.shape[0] != like.shape[0]:
-            raise ValueError(f"{op}: {name} has a batch of {map.shape[0]}, but query {like.shape[0]}")
+            raise ValueError(
+                f"{op}: {name} has a batch of {map.shape[0]}, but query {like.shape[0]}"
+            )
 
 
 def _check_triple(

@@ -1,4 +1,4 @@
-"""Attention on torch's own float32 ops, in linear memory: for Pascal, and wherever no kernel runs."""
+"""Attention on torch's own float32 ops, in linear memory: for Pascal, and where no kernel runs."""
 
 from collections.abc import Iterator, Sequence
 

@@ -24,9 +24,13 @@ def position_weights(query: Tensor, key: Tensor, heads: int, scale: float) -> Te
         return (as_tokens(query, heads).mT @ as_tokens(key, heads) * scale).softmax(-1)
 
 
-def position_attention(query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float) -> Tensor:
+def position_attention(
+    query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float
+) -> Tensor:
     with tensors.without_autocast(query):
-        return _as_map(as_tokens(value, heads) @ position_weights(query, key, heads, scale).mT, query)
+        return _as_map(
+            as_tokens(value, heads) @ position_weights(query, key, heads, scale).mT, query
+        )
 
 
 def channel_attention(x: Tensor) -> Tensor:
@@ -37,5 +41,7 @@ def channel_attention(x: Tensor) -> Tensor:
 
 def fast_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     with tensors.without_autocast(query):
-        queries, keys = (F.normalize(as_tokens(each), dim=2, eps=SHORTEST_NORM) for each in (query, key))
+        queries, keys = (
+            F.normalize(as_tokens(each), dim=2, eps=SHORTEST_NORM) for each in (query, key)
+        )
         return _as_map((as_tokens(value) @ keys.mT) @ queries, query)

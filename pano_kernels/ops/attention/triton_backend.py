@@ -15,11 +15,17 @@ _LARGE_TILE = 128
 _FEWEST_PIXELS_A_PART = 128
 
 
-def _traits(*maps: Tensor) -> tuple[bool, bool, bool, bool]:
-    """(planar, half, tf32, wide)."""
+def _traits(*maps: Tensor) -> tuple[bool, bool, bool, bool, bool]:
+    """(planar, half, tf32, wide, roomy)."""
     dtype, planar = maps[0].dtype, maps[0].stride(2) == 1
     wide = triton_launch.needs_wide_indices(*maps)
-    return planar, dtype != torch.float32, triton_launch.allows_tf32(dtype), wide
+    return (
+        planar,
+        dtype != torch.float32,
+        triton_launch.allows_tf32(dtype),
+        wide,
+        triton_launch.is_roomy(maps[0].device),
+    )
 
 
 def _parts(programs: int, walked: Tensor) -> int:
@@ -91,13 +97,17 @@ class _Position:
         heads: int, scale: float,
     ) -> None:  # fmt: skip
         output, query, key, value = (each.flatten(2) for each in (output, query, key, value))
-        _attend(output, query, key, value, log_sums, _heads(heads, query, value, key, output), scale)
+        _attend(
+            output, query, key, value, log_sums, _heads(heads, query, value, key, output), scale
+        )
 
     def backward(
-        self, gradients: Sequence[Tensor | None], upstream: Tensor, output: Tensor, log_sums: Tensor,
-        query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
+        self, gradients: Sequence[Tensor | None], upstream: Tensor, output: Tensor,
+        log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
     ) -> None:  # fmt: skip
-        grad_query, grad_key, grad_value = (each if each is None else each.flatten(2) for each in gradients)
+        grad_query, grad_key, grad_value = (
+            each if each is None else each.flatten(2) for each in gradients
+        )
         upstream, output, query, key, value = (
             each.flatten(2) for each in (upstream, output, query, key, value)
         )

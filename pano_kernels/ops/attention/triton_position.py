@@ -37,7 +37,9 @@ def _pairs(
     else:
         for first in range(0, CHANNELS, BLOCK):
             left = read(own, own_strides, first_own, owners, first, CHANNELS, OWN, BLOCK, LAYER)
-            right = read(other, other_strides, first_other, others, first, CHANNELS, STEP, BLOCK, LAYER)
+            right = read(
+                other, other_strides, first_other, others, first, CHANNELS, STEP, BLOCK, LAYER
+            )
             total = product(left, tl.trans(right), total, LAYER.tf32)
     return total
 
@@ -76,8 +78,12 @@ def attend(
             largest, sums = raised, sums * fade + tl.sum(weights, 1)
             total *= fade[:, None]
         else:
-            weights = tl.exp2(scores - tl.load(log_sums + column, column < others, float("inf"))[None, :])
-        block = read(values, value_strides, start, others, first_channel, LAYER.channels, STEP, WIDTH, LAYER)
+            weights = tl.exp2(
+                scores - tl.load(log_sums + column, column < others, float("inf"))[None, :]
+            )
+        block = read(
+            values, value_strides, start, others, first_channel, LAYER.channels, STEP, WIDTH, LAYER
+        )
         total = product(weights.to(block.dtype), block, total, LAYER.tf32)
 
     if LAYER.own_queries:
@@ -101,7 +107,9 @@ def mean_gradients(
     total = tl.zeros((OWN, WIDTH), tl.float32)
     for first in range(0, LAYER.channels, WIDTH):
         left = read(output, output_strides, start, pixels, first, LAYER.channels, OWN, WIDTH, LAYER)
-        right = read(grad_output, grad_strides, start, pixels, first, LAYER.channels, OWN, WIDTH, LAYER)
+        right = read(
+            grad_output, grad_strides, start, pixels, first, LAYER.channels, OWN, WIDTH, LAYER
+        )
         total += left.to(tl.float32) * right.to(tl.float32)
     row = start + tl.arange(0, OWN)
     tl.store(means + map.to(tl.int64) * pixels + row, tl.sum(total, 1), row < pixels)
@@ -131,15 +139,25 @@ def score_gradients(
     row = first_own + tl.arange(0, OWN)
 
     held = read(own, own_strides, first_own, owners, channel, LAYER.depth, OWN, DEPTH, LAYER)
-    held_values = read(own_values, own_value_strides, first_own, owners, 0, LAYER.channels, OWN, WIDTH, LAYER)
+    held_values = read(
+        own_values, own_value_strides, first_own, owners, 0, LAYER.channels, OWN, WIDTH, LAYER
+    )
     total = tl.zeros((OWN, DEPTH), tl.float32)
     first, last = share_of(others, part, parts, STEP)
     for start in range(first, last, STEP):
         column = start + tl.arange(0, STEP)
         if LAYER.own_queries:
-            query, exists, key_exists = row[:, None], row[:, None] < owners, column[None, :] < others
+            query, exists, key_exists = (
+                row[:, None],
+                row[:, None] < owners,
+                column[None, :] < others,
+            )
         else:
-            query, exists, key_exists = column[None, :], column[None, :] < others, row[:, None] < owners
+            query, exists, key_exists = (
+                column[None, :],
+                column[None, :] < others,
+                row[:, None] < owners,
+            )
         grad_weights = _pairs(
             held_values, own_values, own_value_strides, first_own, owners,
             other_values, other_value_strides, start, others, LAYER.channels, STEP, LAYER,
@@ -153,7 +171,9 @@ def score_gradients(
         block = read(other, other_strides, start, others, channel, LAYER.depth, STEP, DEPTH, LAYER)
         total = product(grad_scores, block, total, LAYER.tf32)
         if grad_other is not None:
-            share = product(tl.trans(grad_scores), held, tl.zeros((STEP, DEPTH), tl.float32), LAYER.tf32)
+            share = product(
+                tl.trans(grad_scores), held, tl.zeros((STEP, DEPTH), tl.float32), LAYER.tf32
+            )
             pointers, live = tile(
                 _head(grad_other, grad_other_strides, map, LAYER.depth, LAYER), grad_other_strides,
                 start, others, channel, LAYER.depth, STEP, DEPTH, LAYER,

@@ -16,10 +16,12 @@ def _norms(
 ):  # fmt: skip
     """Each pixel's length, as a column. `held` is one tile of the map's channels."""
     squares = held.to(tl.float32) * held.to(tl.float32)
-    if CHANNELS > held.shape[1]:
+    if held.shape[1] < CHANNELS:
         squares = tl.zeros_like(squares)
         for first in range(0, CHANNELS, held.shape[1]):
-            block = read(map, strides, start, pixels, first, CHANNELS, held.shape[0], held.shape[1], LAYER)
+            block = read(
+                map, strides, start, pixels, first, CHANNELS, held.shape[0], held.shape[1], LAYER
+            )
             squares += block.to(tl.float32) * block.to(tl.float32)
     return tl.sqrt(tl.sum(squares, 1))[:, None]
 
@@ -50,7 +52,9 @@ def gram(
     first, last = share_of(pixels, matrix // batch, parts, PIXELS)
     for start in range(first, last, PIXELS):
         lefts = read(left, left_strides, start, pixels, row, LAYER.rows, PIXELS, ROWS, LAYER)
-        rights = read(right, right_strides, start, pixels, column, LAYER.columns, PIXELS, COLUMNS, LAYER)
+        rights = read(
+            right, right_strides, start, pixels, column, LAYER.columns, PIXELS, COLUMNS, LAYER
+        )
         if LAYER.unit:
             norms = _norms(lefts, left, left_strides, start, pixels, LAYER.rows, LAYER)
             lefts = (lefts.to(tl.float32) * _inverse(norms)).to(rights.dtype)
@@ -75,7 +79,17 @@ def _add_term(
     squares = tl.zeros((total.shape[0],), tl.float32)
     for first in range(0, LAYER.columns, STEP):
         block = read(map, strides, start, pixels, first, LAYER.columns, total.shape[0], STEP, LAYER)
-        factors = read(matrix, matrix_strides, row, LAYER.rows, first, LAYER.columns, total.shape[1], STEP, LAYER)
+        factors = read(
+            matrix,
+            matrix_strides,
+            row,
+            LAYER.rows,
+            first,
+            LAYER.columns,
+            total.shape[1],
+            STEP,
+            LAYER,
+        )
         if LAYER.unit:
             squares += tl.sum(block.to(tl.float32) * block.to(tl.float32), 1)
         # Beside a half-precision map, TF32 keeps the map's accuracy and the matrix's range.
@@ -98,7 +112,9 @@ def mix(
     row, start = tl.program_id(0) % down * ROWS, strip % strips * PIXELS
     entry = (strip // strips).to(tl.int64)
     zeros = tl.zeros((PIXELS, ROWS), tl.float32)
-    total = _add_term(zeros, matrix, matrix_strides, map, map_strides, entry, start, pixels, row, COLUMNS, LAYER)
+    total = _add_term(
+        zeros, matrix, matrix_strides, map, map_strides, entry, start, pixels, row, COLUMNS, LAYER
+    )
     if second_matrix is not None:
         total = _add_term(
             total, second_matrix, second_matrix_strides, second_map, second_map_strides,
@@ -112,7 +128,9 @@ def mix(
         if down > 1:
             products = zeros
             for each in range(0, LAYER.rows, ROWS):
-                block = read(through, through_strides, start, pixels, each, LAYER.rows, PIXELS, ROWS, LAYER)
+                block = read(
+                    through, through_strides, start, pixels, each, LAYER.rows, PIXELS, ROWS, LAYER
+                )
                 products += block.to(tl.float32) * _add_term(
                     zeros, matrix, matrix_strides, map, map_strides,
                     entry, start, pixels, each, COLUMNS, LAYER,
@@ -120,4 +138,13 @@ def mix(
         inverse = _inverse(norms)
         along = tl.where(norms >= _SHORTEST_NORM, tl.sum(products, 1)[:, None] * inverse, 0.0)
         total = (total - held.to(tl.float32) * inverse * along) * inverse
-    write(output + entry * output_strides[0], output_strides, start, pixels, row, total, LAYER.rows, LAYER)
+    write(
+        output + entry * output_strides[0],
+        output_strides,
+        start,
+        pixels,
+        row,
+        total,
+        LAYER.rows,
+        LAYER,
+    )

@@ -25,7 +25,9 @@ def read(
     map, strides, first_pixel, pixels, first_channel,
     CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYER: tl.constexpr,
 ):  # fmt: skip
-    pointers, live = tile(map, strides, first_pixel, pixels, first_channel, CHANNELS, ROWS, COLUMNS, LAYER)
+    pointers, live = tile(
+        map, strides, first_pixel, pixels, first_channel, CHANNELS, ROWS, COLUMNS, LAYER
+    )
     return tl.load(pointers, live, other=0.0)
 
 

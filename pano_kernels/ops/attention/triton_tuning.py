@@ -18,6 +18,7 @@ class Heads(NamedTuple):
     half: bool
     tf32: bool
     wide: bool
+    roomy: bool
     small: bool  # too few pixels to fill the GPU with large tiles
 
 
@@ -32,6 +33,7 @@ class Matrix(NamedTuple):
     half: bool
     tf32: bool
     wide: bool
+    roomy: bool
 
 
 class Strip(NamedTuple):
@@ -52,28 +54,39 @@ class Block(NamedTuple):
 
 def fit_strips(layer: Heads, strips: Iterable[Strip]) -> list[Config]:
     depth, channels = min(64, covering(layer.depth)), covering(layer.channels)
-    configs = (Config((s.own, s.step, depth, min(s.width, channels)), s.warps, s.stages) for s in strips)
+    configs = (
+        Config((s.own, s.step, depth, min(s.width, channels)), s.warps, s.stages) for s in strips
+    )
     return list(dict.fromkeys(configs))
 
 
 def fit_blocks(layer: Matrix, blocks: Iterable[Block]) -> list[Config]:
     rows, columns = covering(layer.rows), covering(layer.columns)
     configs = (
-        Config((b.pixels, min(b.rows, rows), min(b.columns, columns)), b.warps, b.stages) for b in blocks
+        Config((b.pixels, min(b.rows, rows), min(b.columns, columns)), b.warps, b.stages)
+        for b in blocks
     )
     return list(dict.fromkeys(configs))
 
 
 def _attend_tiles(layer: Heads) -> list[Config]:
     if layer.half:
-        return fit_strips(layer, [Strip(64, 64, 128, 4, 2), Strip(128, 64, 256, 8, 3)])
-    return fit_strips(layer, [Strip(64, 32, 128, 4, 1), Strip(128, 32, 128, 8, 2)])
+        strips = [Strip(64, 64, 128, 4, 2), Strip(128, 64, 256, 8, 3 if layer.roomy else 2)]
+        strips += [Strip(64, 64, 256, 4, 2)] if layer.roomy else []
+    else:
+        strips = [Strip(64, 32, 128, 4, 1)]
+        strips += [Strip(128, 32, 128, 8, 2)] if layer.roomy else [Strip(64, 32, 128, 8, 2)]
+    return fit_strips(layer, strips)
 
 
 def _score_tiles(layer: Heads) -> list[Config]:
     if layer.half:
-        return fit_strips(layer, [Strip(64, 64, 64, 4, 3), Strip(128, 128, 64, 8, 3)])
-    return fit_strips(layer, [Strip(64, 32, 32, 4, 2), Strip(128, 64, 32, 8, 2)])
+        strips = [Strip(64, 64, 64, 4, 3), Strip(128, 64, 64, 8, 3)]
+        strips += [Strip(128, 128, 64, 8, 3)] if layer.roomy else []
+    else:
+        strips = [Strip(64, 32, 32, 4, 2)]
+        strips += [Strip(128, 32, 32, 8, 3)] if layer.roomy else []
+    return fit_strips(layer, strips)
 
 
 def _mean_tiles(layer: Heads) -> list[Config]:
@@ -81,7 +94,9 @@ def _mean_tiles(layer: Heads) -> list[Config]:
 
 
 def _gram_tiles(layer: Matrix) -> list[Config]:
-    return fit_blocks(layer, [Block(32, 64, 64, 4, 2), Block(64 if layer.half else 32, 128, 128, 8, 3)])
+    return fit_blocks(
+        layer, [Block(32, 64, 64, 4, 2), Block(64 if layer.half else 32, 128, 128, 8, 3)]
+    )
 
 
 def _mix_tiles(layer: Matrix) -> list[Config]:
@@ -119,6 +134,8 @@ def _mix_programs(layer: Matrix, scalars: tuple[Any, ...], *constants: int) -> i
 
 attend = Kernel(triton_position.attend, _attend_tiles, _attend_programs)
 mean_gradients = Kernel(triton_position.mean_gradients, _mean_tiles, _mean_programs)
-score_gradients = Kernel(triton_position.score_gradients, _score_tiles, _score_programs, ["grad_other"])
+score_gradients = Kernel(
+    triton_position.score_gradients, _score_tiles, _score_programs, ["grad_other"]
+)
 gram = Kernel(triton_summaries.gram, _gram_tiles, _gram_programs)
 mix = Kernel(triton_summaries.mix, _mix_tiles, _mix_programs)

@@ -66,7 +66,8 @@ def _tiles(
         description = (
             g._replace(batch=batch, out_height=height, out_width=width),
             box[2].start, box[3].start, g.segment, packing.padded_segment(g), planar, depth + spare,
-            native.view(packed[box[0]]), native.view(offsets), _view(mask, box), native.view(columns),
+            native.view(packed[box[0]]), native.view(offsets), _view(mask, box),
+            native.view(columns),
         )  # fmt: skip
         yield _Tile(box, columns, description)
 
@@ -76,7 +77,7 @@ def _view(tensor: Tensor | None, box: Box) -> native.View | None:
 
 
 def _by_group(flat: Tensor, groups: int, pixels: int, planar: bool) -> Tensor:
-    """[groups, pixels, channels] over memory that is [channels, pixels] if planar, else reversed."""
+    """[groups, pixels, channels] over memory that is pixel by pixel, unless planar."""
     if planar:
         return flat.view(groups, -1, pixels).mT
     return flat.view(pixels, groups, -1).transpose(0, 1)
@@ -90,7 +91,12 @@ def _as_matrix(part: Tensor, groups: int) -> tuple[Tensor, Tensor | None]:
     batch, channels, height, width = part.shape
     planar = part.stride(3) <= part.stride(1)
     if part.dtype == torch.float32:
-        if planar and batch == 1 and part[0, 0].is_contiguous() and part.stride(1) >= height * width:
+        if (
+            planar
+            and batch == 1
+            and part[0, 0].is_contiguous()
+            and part.stride(1) >= height * width
+        ):
             return part.view(groups, -1, height * width).mT, None
         if part.is_contiguous(memory_format=torch.channels_last):
             flat = part.permute(0, 2, 3, 1).view(-1)

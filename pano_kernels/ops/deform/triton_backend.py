@@ -20,7 +20,7 @@ _MOST_WEIGHT_COPIES = 128
 
 @functools.lru_cache(1024)
 def _layer(
-    g: Geometry, planar: bool, pixels_inner: bool, half: bool, tf32: bool, wide: bool
+    g: Geometry, planar: bool, pixels_inner: bool, half: bool, tf32: bool, wide: bool, roomy: bool
 ) -> Layer:
     segment, segments = packing.padded_segment(g), g.channels // g.segment
     slots = g.taps * segments // g.groups
@@ -43,6 +43,7 @@ def _layer(
         half=half,
         tf32=tf32,
         wide=wide or largest >= 2**31,
+        roomy=roomy,
         small=g.batch * g.out_height * g.out_width < _SMALL_PIXELS,
     )  # fmt: skip
 
@@ -52,7 +53,15 @@ def _describe_layer(g: Geometry, input: Tensor, offset: Tensor, *others: Tensor 
     planar = packing.is_planar(g, offset)
     wide = triton_launch.needs_wide_indices(offset, *others)
     tf32 = triton_launch.allows_tf32(input.dtype)
-    return _layer(g, planar, pixels_inner, input.dtype != torch.float32, tf32, wide)
+    return _layer(
+        g,
+        planar,
+        pixels_inner,
+        input.dtype != torch.float32,
+        tf32,
+        wide,
+        triton_launch.is_roomy(input.device),
+    )
 
 
 def _sizes(g: Geometry) -> tuple[int, ...]:
@@ -102,7 +111,9 @@ def backward(
 
     if moves or grads.input is not None:
         matrix = packing.pack(weight, g, copy_channels)
-        sums = None if grads.input is None else packing.accumulator(grads.input, g, layer.planar_sums)
+        sums = (
+            None if grads.input is None else packing.accumulator(grads.input, g, layer.planar_sums)
+        )
         triton_tuning.backward_data(
             (packed, offset, mask, matrix, grad_output, sums, grads.offset, grads.mask),
             (*strides, *triton_launch.strides(grads.offset, grads.mask), *_sizes(g)),

@@ -33,7 +33,7 @@ def _weight_columns(
 ):
     """Where a tile's slots and lanes lie in a row of the packed weight, and which exist."""
     place = tl.arange(0, DEPTH)
-    if LANES == LAYER.segment:
+    if LAYER.segment == LANES:
         column = first_slot * LANES + place
     else:
         column = (first_slot + place // LANES) * LAYER.segment + chunk * LANES + place % LANES
@@ -99,15 +99,23 @@ def forward(
             samples = sample(lanes, where, segment, height, width, PIXELS, LAYER)
             if LAYER.tf32 >= 4:
                 lows = tl.load(
-                    weight + (LAYER.groups * LAYER.outputs + channel[None, :]) * LAYER.row_length + column[:, None],
+                    weight
+                    + (LAYER.groups * LAYER.outputs + channel[None, :]) * LAYER.row_length
+                    + column[:, None],
                     channel_live[None, :] & column_live[:, None],
                     other=0.0,
                 )
-                high = (samples.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+                high = (samples.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(
+                    tl.float32, bitcast=True
+                )
                 if LAYER.flip:
-                    part = tl.dot(tl.trans(weights), tl.trans(samples - high), input_precision="tf32")
+                    part = tl.dot(
+                        tl.trans(weights), tl.trans(samples - high), input_precision="tf32"
+                    )
                     part = tl.dot(tl.trans(lows), tl.trans(high), part, input_precision="tf32")
-                    total += opaque(tl.dot(tl.trans(weights), tl.trans(high), part, input_precision="tf32"))
+                    total += opaque(
+                        tl.dot(tl.trans(weights), tl.trans(high), part, input_precision="tf32")
+                    )
                 else:
                     part = tl.dot(samples - high, weights, input_precision="tf32")
                     part = tl.dot(high, lows, part, input_precision="tf32")
@@ -241,7 +249,9 @@ def backward_data(
             top_left += _corner_product(upstream, lanes, where, segment, height, width, 0, LAYER)
             top_right += _corner_product(upstream, lanes, where, segment, height, width, 1, LAYER)
             bottom_left += _corner_product(upstream, lanes, where, segment, height, width, 2, LAYER)
-            bottom_right += _corner_product(upstream, lanes, where, segment, height, width, 3, LAYER)
+            bottom_right += _corner_product(
+                upstream, lanes, where, segment, height, width, 3, LAYER
+            )
         if grad_input is not None:
             sums = entry_lanes(grad_input, pixels[0], height, width, chunk, LANES, LAYER)
             _scatter(sums, upstream, where, segment, height, width, LAYER)

@@ -44,7 +44,7 @@ def address(tensor, strides, entry, channel, y, x):
 
 @triton.jit
 def sample_address(tensor, strides, pixels, channel):
-    """Addresses a value per sample, hiding that they adjoin: a thread must own one, not a vector."""
+    """Addresses a value per sample, hiding that they adjoin: a thread owns one, not a vector."""
     entry, y, x, _ = pixels
     place = channel * strides[1] + y * strides[2] + x * strides[3]
     return tensor + entry * strides[0] + opaque(place)

@@ -34,6 +34,7 @@ class Layer(NamedTuple):
     half: bool
     tf32: bool
     wide: bool
+    roomy: bool
     small: bool  # too few pixels to fill the GPU with large tiles
     flip: bool = False
 
@@ -70,6 +71,8 @@ def _forward_tiles(layer: Layer) -> list[Config]:
         tiles = [Tile(32, 8, 16, 128, 4), Tile(64, 16, 16, 128, 4), Tile(32, 8, 32, 128, 8)]
         tiles += [Tile(64, 16, 32, 128, 4)] if layer.half else []
         tiles += [Tile(32, 8, 32, 128, 4)] if layer.outputs <= 64 else []
+    elif not layer.roomy and not layer.half:
+        tiles = [Tile(32, 8, 64, 128, 8), Tile(32, 8, 32, 128, 4)]
     elif layer.small:
         tiles = [Tile(32, 8, 64, 128, 8, 2), Tile(16, 8, 64, 128, 4, 3), Tile(32, 8, 64, 128, 8, 3)]
     elif layer.half:
@@ -80,12 +83,15 @@ def _forward_tiles(layer: Layer) -> list[Config]:
 
 
 def _data_tiles(layer: Layer) -> list[Config]:
-    if not _is_narrow(layer):
+    if not _is_narrow(layer) and not layer.roomy:
+        tiles = [Tile(32, 8, 64, 32, 8), Tile(16, 8, 64, 32, 4), Tile(32, 8, 32, 32, 8)]
+    elif not _is_narrow(layer):
         tiles = [Tile(32, 8, 64, 128 if layer.half else 32, 4), Tile(64, 8, 32, 64, 4, 2)]
     elif layer.half:
         tiles = [Tile(64, 16, 16, 128, 8), Tile(64, 16, 32, 64, 8), Tile(32, 8, 32, 32, 4)]
     else:
-        tiles = [Tile(64, 16, 16, 32, 4), Tile(64, 16, 32, 32, 4), Tile(32, 8, 32, 32, 4)]
+        tiles = [Tile(64, 16, 16, 32, 4), Tile(32, 8, 32, 32, 4)]
+        tiles += [Tile(64, 16, 32, 64, 4)] if layer.segment > 1 else []
     return fit(layer, tiles)
 
 

@@ -56,7 +56,9 @@ _argmax = Op(
     operands="Tensor logits",
     options="SymInt[] size, bool align_corners",
     check=lambda op, logits, size, _: _check_resize(op, logits, size, "size"),
-    allocate=lambda logits, size, _: (logits.new_empty((logits.shape[0], *size), dtype=torch.int64),),
+    allocate=lambda logits, size, _: (
+        logits.new_empty((logits.shape[0], *size), dtype=torch.int64),
+    ),
     reference=reference.upsample_argmax,
     kernels=_kernels("argmax"),
     differentiable=False,
@@ -73,13 +75,17 @@ _loss = Op(
 )
 
 
-def upsample_argmax(logits: Tensor, size: tensors.IntPair, *, align_corners: bool = False) -> Tensor:
-    """Resize logits [B, C, h, w] bilinearly to `size`, and give each pixel's class: int64 [B, H, W].
+def upsample_argmax(
+    logits: Tensor, size: tensors.IntPair, *, align_corners: bool = False
+) -> Tensor:
+    """Resize logits [B, C, h, w] bilinearly to `size`, and give the classes: int64 [B, H, W].
 
     The first class wins a tie, and NaN counts as the largest value, as in `torch.argmax`.
     """
     size_hw = list(tensors.as_pair("upsample_argmax", "size", size))
-    return _argmax(logits.detach() if isinstance(logits, Tensor) else logits, size_hw, bool(align_corners))
+    return _argmax(
+        logits.detach() if isinstance(logits, Tensor) else logits, size_hw, bool(align_corners)
+    )
 
 
 def upsample_cross_entropy(

@@ -28,7 +28,9 @@ def _resize(logits: Tensor, size: Sequence[int], align_corners: bool) -> tuple[A
 class _Argmax(NamedTuple):
     run: Run
 
-    def forward(self, labels: Tensor, logits: Tensor, size: Sequence[int], align_corners: bool) -> None:
+    def forward(
+        self, labels: Tensor, logits: Tensor, size: Sequence[int], align_corners: bool
+    ) -> None:
         self.run("upsample_argmax", labels, _resize(logits, size, align_corners), labels.data_ptr())
 
 
@@ -40,7 +42,10 @@ class _Loss(NamedTuple):
         self, kernel: str, result: Tensor, extra: tuple[Any, ...], log_sums: Tensor, logits: Tensor,
         target: Tensor, weight: Tensor | None, ignore_index: int, align_corners: bool,
     ) -> None:  # fmt: skip
-        target, weight = target.contiguous(), None if weight is None else weight.float().contiguous()
+        target, weight = (
+            target.contiguous(),
+            None if weight is None else weight.float().contiguous(),
+        )
         weights = 0 if weight is None else weight.data_ptr()
         loss = target.data_ptr(), weights, ignore_index, log_sums.data_ptr()
         self.run(kernel, result, _resize(logits, target.shape[1:], align_corners), loss, *extra)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import pano_kernels as pk
 from support import compare
 from support.deform import Conv
 
@@ -38,3 +39,18 @@ def test_the_far_corner_of_a_huge_picture(backend, offset_groups):
     operands["input_patch"], expected["input_patch"] = operands.pop("input"), expected["input"]
     for name, tensor in compare.with_gradients(ours, operands, backend.device).items():
         compare.assert_close(tensor, expected[name], name=name)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("backend", ["cpu-avx2", "cuda", "triton"], indirect=True)
+def test_the_far_end_of_huge_keys_and_logits(backend):
+    if backend.emulated:
+        pytest.skip("too slow without a GPU")
+    huge = torch.zeros(1, 32, 8200, 8200, dtype=torch.half, device=backend.device)
+    assert huge.numel() > 2**31
+    huge[0, -1, -1, -1] = 3
+    # The one key that is not zero has unit length along the last channel, as has the query.
+    output = pk.fast_attention(huge[..., -1:, -1:], huge, huge)
+    assert output.flatten().tolist() == [0] * 31 + [3]
+    if backend.name != "triton":
+        assert pk.upsample_argmax(huge, 2, align_corners=True).flatten().tolist() == [0, 0, 0, 31]

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TOOLS := $(CURDIR)/.tools
+NATIVE := $(shell find csrc tests/shim -type f)
+BUILD_INPUTS := pyproject.toml setup.py build_native.py $(NATIVE)
+
+.PHONY: demo test lint bench gpu-check release-check
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.installed
+
+demo: $(VENV)/.installed
+	$(BIN)/pano demo
+
+test: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/pytest -q bench --report=reports/bench.json --benchmark-columns=median,iqr $(ARGS)
+	$(BIN)/python bench/report.py reports/bench.json
+
+# Offline, so it uses the Python that it finds unless this checkout has its own.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) bench/gpu_check.py $(ARGS)
+
+$(TOOLS)/triton-3.6: | $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0
+
+release-check: $(VENV)/.installed-dev $(TOOLS)/triton-3.6
+	$(BIN)/pytest -q -m 'huge or release'
+	PYTHONPATH=$(TOOLS)/triton-3.6 $(BIN)/pytest -q -n 2 -m '' tests/native/test_triton_compiles.py
+	$(BIN)/python bench/gpu_check.py --rehearse --report=reports/rehearsal.json

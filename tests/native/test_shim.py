@@ -1,0 +1,56 @@
+"""The unchanged CUDA kernels and launch code, on the CPU shim under AddressSanitizer and UBSan."""
+
+import pytest
+
+import build_native
+from support import sanitized
+
+pytestmark = sanitized.needs_gcc
+SMALL_CASES = "--backends=cuda", "tests/ops/test_every_op.py", "-k", "smallest"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("shim")
+
+
+def test_small_cases(folder):
+    sanitized.build_shim(folder)
+    sanitized.assert_passes(sanitized.run_tests(folder, *SMALL_CASES), at_least=8)
+
+
+def test_the_whole_suite(folder):
+    sanitized.build_shim(folder)
+    sanitized.assert_passes(
+        sanitized.run_tests(folder, "--backends=cuda", "tests/ops"), at_least=250
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "sound", "planted", "symptom"),
+    [
+        (
+            "copy.cuh",
+            "wanted[i] = e.pixel < copy.pixels",
+            "wanted[i] = e.pixel <= copy.pixels + 64",
+            "heap-buffer-overflow",
+        ),
+        ("copy.cuh", "  __syncthreads();\n", "", "AssertionError"),
+        (
+            "upsample.cuh",
+            "  __syncthreads();\n",
+            "  if (threadIdx.x < 32) __syncthreads();\n",
+            "divergent barrier",
+        ),
+    ],
+    ids=["overread", "missing_barrier", "divergent_barrier"],
+)
+def test_planted_faults_are_caught(folder, tmp_path, header, sound, planted, symptom):
+    source = (build_native.SOURCES / "cuda" / header).read_text()
+    assert source.count(sound) == 1
+    (tmp_path / "cuda").mkdir()
+    (tmp_path / "cuda" / header).write_text(source.replace(sound, planted))
+    sanitized.build_shim(folder, edited_headers=tmp_path)
+    result = sanitized.run_tests(folder, *SMALL_CASES)
+    assert result.returncode != 0
+    assert symptom in result.stdout + result.stderr

@@ -1,0 +1,38 @@
+"""Every Triton configuration compiles for each chip, fits it, and uses its tensor cores."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+from support.triton_survey import LAYERS, SHARED_BYTES
+
+_MOST_SPILT_BYTES = 256  # a thread
+_WITHOUT_PRODUCTS = ("_copy", "mean_gradients")
+_EVERYDAY = [("float32", "contiguous"), ("float16", "channels_last")]
+_OTHERS = [("float32", "channels_last"), ("bfloat16", "contiguous")]
+
+
+@pytest.mark.parametrize("chip", SHARED_BYTES)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [*_EVERYDAY, *(pytest.param(*each, marks=pytest.mark.release) for each in _OTHERS)],
+)
+def test_every_configuration(chip, dtype, layout):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "support.triton_survey", str(chip), dtype, layout]
+    result = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {row["layer"] for row in rows} == set(LAYERS)
+    assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[chip]] == []
+    assert [row for row in rows if row["stack_bytes"] > _MOST_SPILT_BYTES] == []
+    assert [
+        row for row in rows if not row["tensor_cores"] and row["kernel"] not in _WITHOUT_PRODUCTS
+    ] == []

@@ -1,0 +1,56 @@
+"""The variants of the Triton kernels that small cases do not reach by themselves."""
+
+import pytest
+
+pytest.importorskip("triton")
+from pano_kernels.ops import triton_launch
+from support import compare, triton_offline
+from support.attention import Channel, Fast, Position
+from support.deform import Conv, mlp
+from support.every_op import every_case
+
+pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+CASES = {
+    "stem": Conv(3, 8, (9, 18), (3, 3), (2, 1), batch=1),
+    "wide": Conv(64, 8, (9, 17), (1, 2), padding=(0, 0), batch=1),
+    "mlp": mlp(36, 8, size=(5, 17), batch=1),
+    "position": Position(8, 264, (3, 45), (3, 45), batch=1),
+    "channel": Channel(136, (3, 45), batch=1),
+    "fast": Fast(8, 136, (3, 45), (3, 45), batch=1),
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("index", [1, 2, 3])
+def test_later_configurations(backend, case, index, monkeypatch):
+    def configs(kernel, layer):
+        variants = (
+            [layer._replace(small=small) for small in (False, True)]
+            if "small" in layer._fields
+            else [layer]
+        )
+        found = list(
+            dict.fromkeys(each for variant in variants for each in kernel.candidates(variant))
+        )
+        return [found[-index % len(found)]]
+
+    monkeypatch.setattr(triton_launch.Kernel, "configs", configs)
+    case.check(backend)
+
+
+@every_case
+def test_64_bit_indices(backend, case, monkeypatch):
+    monkeypatch.setattr(triton_launch, "needs_wide_indices", lambda *maps: True)
+    case.check(backend)
+
+
+def test_another_picture_size_is_the_same_layer(backend):
+    """Tuning is keyed by the layer, so this is what keeps it from running again."""
+
+    def layers(case):
+        with triton_offline.recorded_launches() as launches:
+            compare.with_gradients(case.ours, case.operands(), backend.device)
+        return [launch.layer for launch in launches]
+
+    assert layers(Conv(size=(130, 140))) == layers(Conv(size=(201, 333)))
+    assert layers(Fast(size=(20, 30))) == layers(Fast(size=(71, 33)))
