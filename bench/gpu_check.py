@@ -109,7 +109,7 @@ def _on_gpu(check, caches, benchmarks):
         for path in caches.rglob(pattern):
             path.unlink()
     timing = ["-k", benchmarks, f"--report={check.report}", "--benchmark-quiet"]
-    suites = (f"bench/test_{name}.py" for name in ("deform", "upsample", "attention"))
+    suites = (f"bench/test_{name}.py" for name in ("deform", "upsample", "attention", "networks"))
     check.run("benchmarks", [*PYTEST, *suites, *timing])
 
 

@@ -62,6 +62,8 @@ def backend(request, monkeypatch):
         if instruction_set not in native.module("cpu").instruction_sets():
             pytest.skip(f"this CPU lacks {instruction_set}")
         monkeypatch.setattr(native, "instruction_set", lambda: instruction_set)
+        # A kernel must not depend on what its workspace held.
+        monkeypatch.setattr(native, "_workspace", lambda floats: torch.full([floats], torch.nan))
     if name == "triton":
         from pano_kernels.ops import triton_launch
 

@@ -39,9 +39,14 @@ def on_backend(name, function):
 
 
 class Case:
-    """A subclass gives `draw`, `flops`, `contenders`, and `trusted`, which they must agree with."""
+    """A subclass gives `draw`, `contenders`, `trusted` (which they must match) and any `flops`."""
 
     inexact = ()  # (contender, type) pairs that are timed although their results are wrong
+
+    flops = None
+
+    def parameters(self):
+        return []
 
     def operands(self, batch=1, device="cpu", dtype=torch.float32, layout="nchw"):
         generator = torch.Generator(device).manual_seed(0)

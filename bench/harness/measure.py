@@ -81,17 +81,21 @@ def _measure(benchmark, case, run):
     for each in sources:
         each.requires_grad_()
     output = function(**operands).detach()
+    sources += case.parameters() if run.backward else []
     upstream = torch.randn_like(output) if run.backward else None
 
     def call():
         result = function(**operands)
         return torch.autograd.grad(result, sources, upstream) if run.backward else result
 
+    start = machine.clock()
     call()
+    seconds = machine.clock() - start
     if benchmark.disabled:
         return
     _check(case, run, operands, output)
-    seconds = machine.best_seconds(call, rounds=1)
+    if seconds < 0.5 or run.device == "cuda" or run.who == "compiled":
+        seconds = machine.best_seconds(call, rounds=1)
     calls = max(1, min(20, int(0.004 / seconds)))
     budget = 0.04 if run.device == "cuda" else 1.0
     benchmark.group = run.work
@@ -100,7 +104,7 @@ def _measure(benchmark, case, run):
 
     results = output.nbytes + sum(each.nbytes for each in sources)
     facts = {**run._asdict(), "peak": machine.peak_bytes(call, run.device), "results": results}
-    if not run.backward:
+    if case.flops and not run.backward:
         moved = results + sum(each.nbytes for each in operands.values())
         facts["floor"] = machine.floor_seconds(case.flops(run.batch), moved, run.device, dtype)
     if run.device == "cuda":

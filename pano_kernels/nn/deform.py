@@ -99,8 +99,7 @@ class DeformablePatchEmbed(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         predicted = self.predictor(_wrapped(x, self.conv.padding[1]) if self.conv.wrap else x)
-        output: Tensor = self.conv(x, *_moves(predicted, min(x.shape[2], x.shape[3]) // 4))
-        return output
+        return self.conv(x, *_moves(predicted, min(x.shape[2], x.shape[3]) // 4))
 
 
 class DeformableMLP(nn.Module):

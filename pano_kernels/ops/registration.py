@@ -91,8 +91,7 @@ class Op:
         if backend == "reference" or (backend == backends.AUTO and _needs_reference(arguments[0])):
             return self._checked_reference(*arguments)
         results = self.forward_op(*arguments, backend)
-        output: Tensor = results[0] if self._extras else results
-        return output
+        return results[0] if self._extras else results
 
     def _checked_reference(self, *arguments: Any) -> Tensor:
         self._check(self.name, *arguments)

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import pano_kernels as pk
 from pano_models import create_model, list_models
+from pano_models.networks import mit
+from support.attention import Position
 from support.published import assert_agrees
 
 FAMILIES = {
@@ -96,6 +98,11 @@ def test_gradients_match_the_references(backend, name):
 def test_published_parameter_counts(name, count):
     assert name in list_models()
     assert sum(each.numel() for each in create_model(name).parameters()) == count
+
+
+def test_the_encoders_gpu_attention_is_its_cpu_attention():
+    operands = *Position(8, 8, heads=3).operands().values(), 3
+    assert_agrees(mit.attend_with_sdpa(*operands), mit.attend_with_kernel(*operands))
 
 
 def test_layer_norm_epsilons():

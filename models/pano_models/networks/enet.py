@@ -35,8 +35,7 @@ class Bottleneck(nn.Module):
         branch = self.dropout(self.expand(self.spatial(self.reduce(x))))
         if skip is not None:
             x = F.pad(skip, (0, 0, 0, 0, 0, branch.shape[1] - skip.shape[1]))
-        output: Tensor = self.activation(branch + x)
-        return output
+        return self.activation(branch + x)
 
 
 class Doubling(nn.Module):

@@ -43,8 +43,7 @@ class Factorised(nn.Module):
         self.norm = nn.BatchNorm2d(width, _EPS)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.norm(self.horizontal(self.vertical(x).relu_()))
-        return output
+        return self.norm(self.horizontal(self.vertical(x).relu_()))
 
 
 class Block(nn.Module):

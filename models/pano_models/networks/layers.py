@@ -9,8 +9,7 @@ from torch import Tensor, nn
 def resize(x: Tensor, size: Sequence[int], align_corners: bool = True) -> Tensor:
     if x.shape[2:] == tuple(size):
         return x
-    resized: Tensor = F.interpolate(x, tuple(size), mode="bilinear", align_corners=align_corners)
-    return resized
+    return F.interpolate(x, tuple(size), mode="bilinear", align_corners=align_corners)
 
 
 def conv_unit(

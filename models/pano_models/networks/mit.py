@@ -55,6 +55,17 @@ def initialise(module: nn.Module) -> None:
             nn.init.zeros_(module.bias)
 
 
+def attend_with_kernel(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    scale = (query.shape[1] // heads) ** -0.5
+    return pk.position_attention(query, key, value, heads=heads, scale=scale)
+
+
+def attend_with_sdpa(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    tokens = (each.flatten(2).unflatten(1, (heads, -1)).mT for each in (query, key, value))
+    attended = F.scaled_dot_product_attention(*tokens)
+    return attended.transpose(1, 2).flatten(2).mT.unflatten(2, query.shape[2:])
+
+
 class ReducedAttention(nn.Module):
     def __init__(self, width: int, heads: int, reduction: int) -> None:
         super().__init__()
@@ -67,19 +78,9 @@ class ReducedAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, (key, value) = self.query(x), self.key_value(self.reduce(x)).chunk(2, 1)
-        output: Tensor = self.output(self._attend(query, key, value))
-        return output
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if query.device.type == "cpu":
-            scale = (query.shape[1] // self.heads) ** -0.5
-            return pk.position_attention(query, key, value, heads=self.heads, scale=scale)
         # Keys and values are equally narrow here, which is what SDPA's GPU kernels are made for.
-        queries, keys, values = (
-            each.flatten(2).unflatten(1, (self.heads, -1)).mT for each in (query, key, value)
-        )
-        attended = F.scaled_dot_product_attention(queries, keys, values)
-        return attended.transpose(1, 2).flatten(2).mT.unflatten(2, query.shape[2:])
+        attend = attend_with_kernel if x.device.type == "cpu" else attend_with_sdpa
+        return self.output(attend(query, key, value, self.heads))
 
 
 class Block(nn.Module):

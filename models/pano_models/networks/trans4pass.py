@@ -30,8 +30,7 @@ class Branch(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.embed(x)
         x = x + self.first_mixer(x) + self.second_mixer(x)
-        output: Tensor = self.output(x + self.channel_mixer(x))
-        return output
+        return self.output(x + self.channel_mixer(x))
 
 
 class ChannelMixer(nn.Module):
@@ -65,8 +64,7 @@ class PlusBranch(nn.Module):
         x = self.channel_mixer1(x) + F.avg_pool2d(
             self.pool_norm(x), 3, 1, 1, count_include_pad=False
         )
-        output: Tensor = self.channel_mixer2(x) + self.token_mixer(x)
-        return output
+        return self.channel_mixer2(x) + self.token_mixer(x)
 
 
 class Trans4PASS(Segmenter):

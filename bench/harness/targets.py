@@ -1,0 +1,73 @@
+"""The speed and memory targets. Each takes a piece of work's rows by contender, and says if it holds."""
+
+import re
+
+_MEGABYTE = 10**6
+
+
+def peers(rows, pattern=".*"):
+    return [
+        row
+        for who, row in rows.items()
+        if not who.startswith("ours") and re.fullmatch(pattern, who)
+    ]
+
+
+def faster(factor, pattern=".*", who="ours"):
+    def holds(rows, forward):
+        others = peers(rows, pattern)
+        if not others or who not in rows:
+            return None
+        return min(row["median"] for row in others) >= factor * rows[who]["median"]
+
+    return holds
+
+
+def _speed_rule(rows, forward):
+    return faster(2)(rows, forward) or rows["ours"]["median"] <= 1.25 * rows["ours"]["floor"]
+
+
+def _within_five_forwards(rows, forward):
+    return rows["ours"]["median"] <= 5 * forward["ours"]["median"] if forward else None
+
+
+def _extra_memory(megabytes):
+    return lambda rows, _: rows["ours"]["peak"] - rows["ours"]["results"] < megabytes * _MEGABYTE
+
+
+def _half_the_memory(rows, forward):
+    return (
+        2 * rows["ours"]["peak"] <= rows["torchvision"]["peak"] if "torchvision" in rows else None
+    )
+
+
+_DEFORM, _ATTENTION = r"(stem|dpe|dmlp|dcn)", r"(position|encoder|channel|fast)\d"
+_SPECIFIED = r"(stem|dpe64|dpe320|dmlp)-"
+
+# (a pattern for the work's name, what a miss is called, the check)
+TARGETS = [
+    (rf"cpu-({_DEFORM}|{_ATTENTION})(?!.*(x10|32768)).*forward", "speed rule", _speed_rule),
+    (r"cpu-(stem|dmlp).*forward", "3× peers", faster(3)),
+    (rf"cpu-{_DEFORM}.*backward", "15× torchvision", faster(15)),
+    (rf"cpu-{_DEFORM}.*backward", "5 forwards", _within_five_forwards),
+    (rf"cpu-{_DEFORM}.*forward", "64 MB", _extra_memory(64)),
+    (rf"cpu-{_ATTENTION}.*backward", "2× PyTorch", faster(2)),
+    (r"cpu-position32768", "300 MB", _extra_memory(300)),
+    (r"cpu-argmax", "5× PyTorch", faster(5)),
+    (r"cpu-loss.*backward", "3× PyTorch", faster(3)),
+    (rf"cuda-{_SPECIFIED}", "3× torchvision", faster(3, "torchvision")),
+    (rf"cuda-{_SPECIFIED}", "2× compiled", faster(2, "compiled")),
+    (rf"cuda-{_SPECIFIED}", "half the memory", _half_the_memory),
+    (rf"cuda-{_SPECIFIED}", "CUDA C++ 1.5×", faster(1.5, "torchvision", "ours-cuda")),
+    (r"cuda-position", "1.5× SDPA", faster(1.5, "sdpa.*")),
+    (r"cuda-(channel|fast|argmax|loss)", "2× eager", faster(2, "eager.*")),
+]
+
+
+def misses(work, rows, forward):
+    """The targets that these rows miss; `forward` holds the same work's rows without backward."""
+    return [
+        name
+        for pattern, name, holds in TARGETS
+        if re.match(pattern, work) and holds(rows, forward) is False
+    ]
