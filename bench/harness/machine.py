@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import platform
 import re
+import statistics
 import time
 from pathlib import Path
 
@@ -33,33 +34,42 @@ def clock():
     return time.perf_counter()
 
 
-def best_seconds(function, rounds=7, calls=1):
+def median_seconds(function, rounds=7, calls=1):
     times = []
     for _ in range(rounds + 1):
         start = clock()
         for _ in range(calls):
             function()
         times.append((clock() - start) / calls)
-    return min(times)
+    return statistics.median(times[1:])
 
 
 @functools.cache
 def copy_rate(device):
     """Bytes read plus bytes written, a second."""
     source, target = torch.rand(2, 2**26, device=device)
-    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source), calls=4)
+    return 2 * source.nbytes / median_seconds(lambda: target.copy_(source), calls=4)
 
 
 @functools.cache
+def _gpu_product_rate(dtype):
+    square = torch.randn(4096, 4096, device="cuda", dtype=dtype)
+    return 2 * 4096**3 / median_seconds(lambda: square @ square, calls=4)
+
+
 def product_rate(device, dtype):
-    """FLOP/s of oneDNN's convolution, or of cuBLAS."""
+    """FLOP/s of cuBLAS, or of oneDNN's convolution just now, since a CPU's clock drifts."""
     if device == "cuda":
-        square = torch.randn(4096, 4096, device=device, dtype=dtype)
-        return 2 * 4096**3 / best_seconds(lambda: square @ square, calls=4)
+        return _gpu_product_rate(dtype)
     image = torch.randn(1, 128, 100, 512, dtype=dtype).contiguous(memory_format=torch.channels_last)
     weight = torch.randn(128, 128, 3, 3, dtype=dtype)
-    seconds = best_seconds(lambda: F.conv2d(image, weight, padding=1), rounds=15)
-    return 2 * weight.numel() * 100 * 512 / seconds
+    return (
+        2
+        * weight.numel()
+        * 100
+        * 512
+        / median_seconds(lambda: F.conv2d(image, weight, padding=1), 11)
+    )
 
 
 def floor_seconds(flops, moved_bytes, device, dtype):
@@ -95,4 +105,4 @@ def graph_seconds(function, calls):
             function()
     finally:
         graph.capture_end()
-    return best_seconds(graph.replay, rounds=2, calls=2 if calls > 1 else 1) / calls
+    return median_seconds(graph.replay, rounds=2, calls=2 if calls > 1 else 1) / calls

@@ -95,7 +95,7 @@ def _measure(benchmark, case, run):
         return
     _check(case, run, operands, output)
     if seconds < 0.5 or run.device == "cuda" or run.who == "compiled":
-        seconds = machine.best_seconds(call, rounds=1)
+        seconds = machine.median_seconds(call, rounds=1)
     calls = max(1, min(20, int(0.004 / seconds)))
     budget = 0.04 if run.device == "cuda" else 1.0
     benchmark.group = run.work
@@ -104,7 +104,7 @@ def _measure(benchmark, case, run):
 
     results = output.nbytes + sum(each.nbytes for each in sources)
     facts = {**run._asdict(), "peak": machine.peak_bytes(call, run.device), "results": results}
-    if case.flops and not run.backward:
+    if case.flops and run.who == "ours" and not run.backward:
         moved = results + sum(each.nbytes for each in operands.values())
         facts["floor"] = machine.floor_seconds(case.flops(run.batch), moved, run.device, dtype)
     if run.device == "cuda":

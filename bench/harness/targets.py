@@ -1,4 +1,4 @@
-"""The speed and memory targets. Each takes a piece of work's rows by contender, and says if it holds."""
+"""The speed and memory targets. Each is a check of one piece of work's rows, by contender."""
 
 import re
 

@@ -59,7 +59,8 @@ class GramWorker {
         symmetric_(symmetric),
         strip_(strip),
         left_(arena, sizes.rows, strip),
-        right_(arena, symmetric ? 0 : sizes.columns, strip) {
+        right_(arena, symmetric ? 0 : sizes.columns, strip),
+        lookahead_(arena.take<Lookahead>(1)) {
     const Index row = spread_row(sizes.rows);
     turned_ = {arena.take(row * strip), row, 1};
     sums_ = {arena.take(row * sizes.columns), row, 1};
@@ -77,14 +78,23 @@ class GramWorker {
       copy(turned_.transposed(), left_.block, rows, count);
       // Values that are used once need no copy.
       Block factors = symmetric_ ? left_.block : map_pixels(right, entry, 0, first).in_place();
-      const bool streams = !symmetric_ && factors.data && rows <= kPanel && factors.column == 1;
+      const bool streams = !symmetric_ && factors.data && rows <= kPanel;
       if (!symmetric_ && !streams) right_.read(right, entry, first, count), factors = right_.block;
-      const int step = streams ? count : blocks_of(count, blocks_of(count, kDepthStep));
+      const bool by_pixel = streams && factors.column != 1;
+      const int step = streams && !by_pixel
+                           ? count
+                           : blocks_of(count, blocks_of(count, by_pixel ? 48 : kDepthStep));
       for (int p = 0; p < count; p += step) {
+        lookahead_->clear();
+        if (by_pixel) {
+          const Index bytes = factors.column * sizeof(float);
+          lookahead_->add(factors.data, (p + step) * bytes, columns * sizeof(float), step, bytes);
+        }
         for (int j = 0; j < rows; j += kPanel) {
           const int width = std::min(kPanel, rows - j);
           multiply(sums_.from(0, j), factors.from(0, p), {turned_.at(p, j), turned_.row},
-                   symmetric_ ? j + width : columns, width, std::min(step, count - p), true);
+                   symmetric_ ? j + width : columns, width, std::min(step, count - p), true,
+                   lookahead_);
         }
       }
     }
@@ -99,6 +109,7 @@ class GramWorker {
   bool symmetric_;
   int strip_;
   Pixels left_, right_;
+  Lookahead* lookahead_;
   Block turned_, sums_;
 };
 
@@ -133,21 +144,13 @@ class MixWorker {
   void run(Index entry, int first, int count) const {
     const int rows = sizes_.rows, columns = sizes_.columns;
     const Slice output = map_pixels(tensors_.output, entry, 0, first);
-    // A shallow product is quicker than its copy, so it goes straight to the caller's rows.
-    const bool direct = columns <= kPanel && output.in_place().data && output.column == 1 &&
-                        count % kLanes == 0 && !tensors_.through.data && !tensors_.maps[1].data;
     for (int term = 0; term < 2 && tensors_.maps[term].data; ++term) {
       input_.read(tensors_.maps[term], entry, first, count);
       for (int p = 0; sizes_.unit && p < count; p += kLanes) input_.normalise(p);
       const View& view = tensors_.matrices[term];
       const Block matrix = {static_cast<float*>(view.data) + entry * view.stride[0], view.stride[1],
                             view.stride[2]};
-      for (int i = 0; direct && i < rows; i += kTileRows) {
-        multiply(output.in_place().from(i, 0), matrix.from(i, 0),
-                 {input_.block.data, input_.block.row}, std::min(kTileRows, rows - i), count,
-                 columns, false);
-      }
-      if (direct) return;
+      if (multiply_directly(output.in_place(), matrix, count)) return;
       for (int k = 0; k < columns; k += kDepthStep) {
         multiply(output_.block, matrix.from(0, k), {input_.block.at(k, 0), input_.block.row}, rows,
                  count, std::min(kDepthStep, columns - k), term > 0 || k > 0);
@@ -158,6 +161,26 @@ class MixWorker {
   }
 
  private:
+  // A shallow product is quicker than its copy, so it goes straight to the caller's float32 tensor.
+  bool multiply_directly(Block output, Block matrix, int count) const {
+    const int rows = sizes_.rows, columns = sizes_.columns;
+    if (columns > kPanel || !output.data || tensors_.through.data || tensors_.maps[1].data)
+      return false;
+    if (output.column == 1 && count % kLanes == 0) {
+      for (int i = 0; i < rows; i += kTileRows) {
+        multiply(output.from(i, 0), matrix.from(i, 0), {input_.block.data, input_.block.row},
+                 std::min(kTileRows, rows - i), count, columns, false);
+      }
+      return true;
+    }
+    if (output.row != 1 || matrix.row != 1 || rows % kLanes) return false;
+    for (int p = 0; p < count; p += kTileRows) {
+      multiply(output.transposed().from(p, 0), input_.block.transposed().from(p, 0),
+               {matrix.data, matrix.column}, std::min(kTileRows, count - p), rows, columns, false);
+    }
+    return true;
+  }
+
   void take_back(Index entry, int first, int count) const {
     through_.read(tensors_.through, entry, first, count);
     for (int p = 0; p < count; p += kLanes) {

@@ -1,9 +1,9 @@
 // Rows of the input in float32, laid out for sampling without a branch; or sums in that layout.
 //
 // A place is a pixel's number. The first places are zeros, where corners outside the picture read.
-// Pixels hold all padded segments, as in a channels-last map. Planar windows instead have a plane a
-// channel and a border column on each side (zero, or the first column again if the picture wraps),
-// so that a row's two corners always adjoin.
+// Pixels hold all padded segments, as in a channels-last map. Planar windows instead keep each
+// channel's row together, with a border column on each side (zero, or the first column again if the
+// picture wraps), so that a row's two corners always adjoin.
 #pragma once
 
 #include "cpu/deform_plan.h"
@@ -12,17 +12,26 @@ namespace pano::cpu::PANO_ISA {
 
 class Window {
  public:
-  static constexpr int kZeroPlaces = 2;
-
   static Index row_bytes(const DeformPlan& plan) {
-    return sizeof(float) * pitch(plan) * plan.segments * plan.padded_segment;
+    return sizeof(float) * row_places(plan) * plan.segments * plan.padded_segment;
   }
 
   Window(const DeformPlan& plan, Arena& arena, Index rows) : plan_(plan) {
-    const Index places = kZeroPlaces + rows * pitch(plan);
     place_step = plan.planar ? 1 : plan.segments * plan.padded_segment;
-    segment_step_ = plan.planar ? spread_row(places) : plan.padded_segment;
-    data_ = arena.take(plan.planar ? segment_step_ * plan.segments : places * place_step);
+    segment_step_ = plan.planar ? row_places(plan) : plan.padded_segment;
+    pitch_ = row_places(plan), first_place_ = 2;
+    Index floats = (first_place_ + rows * pitch_) * place_step;
+    // With all channels of a row together, the rows that a worker never reaches take no memory.
+    const Index joint_row = spread_row(segment_step_ * plan.segments);
+    joint_ = !plan.planar || (rows + 1) * joint_row <= INT32_MAX;
+    if (plan.planar && joint_) {
+      pitch_ = first_place_ = joint_row;
+      floats = (rows + 1) * joint_row;
+    } else if (plan.planar) {
+      segment_step_ = spread_row(floats);
+      floats = segment_step_ * plan.segments;
+    }
+    data_ = arena.take(floats);
   }
 
   // Sets what the window holds: the same rows of several batch entries.
@@ -32,7 +41,7 @@ class Window {
     first_y = first_input_row;
     height = input_rows;
     touched = {};
-    clear_places(0, kZeroPlaces);
+    clear_places(0, first_place_);
   }
 
   Index rows() const { return entries_ * height; }
@@ -41,7 +50,7 @@ class Window {
 
   template <class Int>
   PANO_INLINE Int place(Int row, Int x) const {
-    return row * int(pitch(plan_)) + x + (kZeroPlaces + plan_.planar);
+    return row * int(pitch_) + x + int(first_place_ + plan_.planar);
   }
 
   // What a tile's samples read of a segment, or of all if not planar, unless their offsets are
@@ -60,11 +69,12 @@ class Window {
     const Index first = segment_index * segment_step_ +
                         place<Index>(first_row_of(tile.entry) + top, left) * place_step;
     lookahead.add(data_, first * Index(sizeof(float)), (right - left) * bytes, bottom - top,
-                  pitch(plan_) * bytes);
+                  pitch_ * bytes);
   }
 
   void pack(const View& input) {
     for_each_part(plan_.workers, [&](const Part& part) {
+      if (place_step == 4 && input.stride[3] == 1) return interleave(input, part);
       if (plan_.padded_segment != plan_.segment) clear_places(part.place, part.width);
       for_each_run(part, [&](Block block, int channel, int channels) {
         map_row(input, part.entry, channel, part.y, part.x).read(block, channels, part.width);
@@ -85,7 +95,7 @@ class Window {
   void touch(Index first, Index last) {
     if (touched.first == touched.last) touched = {first, first};
     const auto clear = [&](Index from, Index to) {
-      if (from < to) clear_places(kZeroPlaces + from * pitch(plan_), (to - from) * pitch(plan_));
+      if (from < to) clear_places(first_place_ + from * pitch_, (to - from) * pitch_);
     };
     clear(first, touched.first);
     clear(touched.last, last);
@@ -126,7 +136,10 @@ class Window {
     int y, x, width, channel, end_channel;
   };
 
-  static Index pitch(const DeformPlan& plan) { return plan.width + (plan.planar ? 2 : 0); }
+  // Rows a power of two apart would all fall into the same cache sets.
+  static Index row_places(const DeformPlan& plan) {
+    return plan.width + (plan.planar ? 2 : plan.width / 11);
+  }
 
   template <class Visit>
   void for_each_part(int workers, Visit visit) const {
@@ -162,6 +175,21 @@ class Window {
     }
   }
 
+  // Packs up to four planes, such as an RGB picture's, which are too few for a transposing copy.
+  void interleave(const View& input, const Part& part) const {
+    constexpr int kStep = 256;
+    float planes[4][kStep] = {};
+    for (int x = 0; x < part.width; x += kStep) {
+      const int count = std::min(kStep, part.width - x);
+      map_row(input, part.entry, 0, part.y, part.x + x)
+          .read({planes[0], kStep, 1}, plan_.channels, count);
+      float* __restrict target = data_ + 4 * (part.place + x);
+      for (int i = 0; i < count; ++i) {
+        for (int c = 0; c < 4; ++c) target[4 * i + c] = planes[c][i];
+      }
+    }
+  }
+
   void add(const Window& other, const Part& part) const {
     const Index floats = plan_.planar ? part.width + 1 : part.width * place_step;
     for (int c = part.channel; c < (plan_.planar ? part.end_channel : 1); ++c) {
@@ -172,14 +200,15 @@ class Window {
   }
 
   void clear_places(Index first, Index count) const {
-    for (int plane = 0; plane < (plan_.planar ? plan_.segments : 1); ++plane) {
+    for (int plane = 0; plane < (joint_ ? 1 : plan_.segments); ++plane) {
       std::fill_n(segment(plane) + first * place_step, count * place_step, 0.0f);
     }
   }
 
   const DeformPlan& plan_;
   float* data_;
-  Index segment_step_, first_entry_ = 0, entries_ = 0;
+  bool joint_;
+  Index segment_step_, pitch_, first_place_, first_entry_ = 0, entries_ = 0;
 };
 
 // How many whole batch entries to pack at once: enough small ones to occupy every worker.

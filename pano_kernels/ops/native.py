@@ -27,7 +27,7 @@ UNBUILT = (
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _LARGE_BYTES = 4 * 2**20
-_KEPT_BYTES = 48 * 2**20
+_KEPT_BYTES = 128 * 10**6
 
 View = tuple[int, int, tuple[int, ...]]
 

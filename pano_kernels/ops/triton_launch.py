@@ -34,19 +34,7 @@ def product(left, right, total, TF32: tl.constexpr):
     """
     if _INTERPRETED:  # whose bfloat16 products are wrong
         left, right = left.to(tl.float32), right.to(tl.float32)
-    if left.dtype == tl.float32 and TF32 == 2:
-        left_high = (left.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(
-            tl.float32, bitcast=True
-        )
-        right_high = (right.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(
-            tl.float32, bitcast=True
-        )
-        part = tl.dot(left - left_high, right_high, input_precision="tf32")
-        part = tl.dot(left_high, right - right_high, part, input_precision="tf32")
-        total += opaque(tl.dot(left_high, right_high, part, input_precision="tf32"))
-    elif left.dtype == tl.float32 and TF32 == 3:
-        total = tl.dot(left, right, total, input_precision="bf16x6")
-    elif left.dtype == tl.float32 and not TF32:
+    if left.dtype == tl.float32 and not TF32:
         total = tl.dot(left, right, total, input_precision="tf32x3")
     else:
         total = tl.dot(left, right, total, input_precision="tf32")

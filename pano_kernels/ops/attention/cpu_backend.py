@@ -10,6 +10,7 @@ from pano_kernels.ops import native
 from pano_kernels.ops.attention import summaries
 
 _FEWEST_PIXELS_A_PART = 256
+_SHALLOW = 64  # A deeper matrix is read faster along its rows.
 
 
 def _flat(*maps: Tensor | None) -> list[Tensor | None]:
@@ -69,7 +70,7 @@ def _mix(
 ) -> None:
     operands = _flat(output, through)
     for matrix, map in terms:
-        operands += [matrix.contiguous(), map.flatten(2)]
+        operands += [matrix if matrix.shape[2] <= _SHALLOW else matrix.contiguous(), map.flatten(2)]
     operands += [None] * (6 - len(operands))
     sizes = *terms[0][0].shape, _pixels(output), unit
     native.run_on_cpu("mix", [output], sizes, native.views(*operands))

@@ -81,7 +81,7 @@ def forward(
     pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
     rows = tile_pixels(tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
 
-    total = tl.zeros((OUTPUTS, PIXELS) if LAYER.flip else (PIXELS, OUTPUTS), tl.float32)
+    total = tl.zeros((PIXELS, OUTPUTS), tl.float32)
     for first_slot in range(0, LAYER.slots, SLOTS):
         tap, segment, slot_live = _group_slots(group, first_slot + slot, LAYER)
         where = locate(
@@ -97,36 +97,8 @@ def forward(
             )
             lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
             samples = sample(lanes, where, segment, height, width, PIXELS, LAYER)
-            if LAYER.tf32 >= 4:
-                lows = tl.load(
-                    weight
-                    + (LAYER.groups * LAYER.outputs + channel[None, :]) * LAYER.row_length
-                    + column[:, None],
-                    channel_live[None, :] & column_live[:, None],
-                    other=0.0,
-                )
-                high = (samples.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(
-                    tl.float32, bitcast=True
-                )
-                if LAYER.flip:
-                    part = tl.dot(
-                        tl.trans(weights), tl.trans(samples - high), input_precision="tf32"
-                    )
-                    part = tl.dot(tl.trans(lows), tl.trans(high), part, input_precision="tf32")
-                    total += opaque(
-                        tl.dot(tl.trans(weights), tl.trans(high), part, input_precision="tf32")
-                    )
-                else:
-                    part = tl.dot(samples - high, weights, input_precision="tf32")
-                    part = tl.dot(high, lows, part, input_precision="tf32")
-                    total += opaque(tl.dot(high, weights, part, input_precision="tf32"))
-            elif LAYER.flip:
-                total = product(tl.trans(weights), tl.trans(samples), total, LAYER.tf32)
-            else:
-                total = product(samples, weights, total, LAYER.tf32)
+            total = product(samples, weights, total, LAYER.tf32)
 
-    if LAYER.flip:
-        total = tl.trans(total)
     if bias is not None:
         total += tl.load(bias + channel, channel_live, other=0.0).to(tl.float32)[None, :]
     pointers, live = _output_tile(output, output_strides, rows, channel, channel_live)

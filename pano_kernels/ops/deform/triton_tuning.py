@@ -36,7 +36,6 @@ class Layer(NamedTuple):
     wide: bool
     roomy: bool
     small: bool  # too few pixels to fill the GPU with large tiles
-    flip: bool = False
 
 
 class Tile(NamedTuple):
@@ -65,7 +64,7 @@ def _is_narrow(layer: Layer) -> bool:
     return layer.segment < 16
 
 
-# The tiles below were the fastest of several hundred on an H100.
+# Tiles for roomy GPUs were the fastest of a sweep on an H100; the others are what fits an sm_86.
 def _forward_tiles(layer: Layer) -> list[Config]:
     if _is_narrow(layer):
         tiles = [Tile(32, 8, 16, 128, 4), Tile(64, 16, 16, 128, 4), Tile(32, 8, 32, 128, 8)]
