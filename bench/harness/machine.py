@@ -46,9 +46,11 @@ def median_seconds(function, rounds=7, calls=1):
 
 @functools.cache
 def copy_rate(device):
-    """Bytes read plus bytes written, a second."""
+    """Bytes read plus bytes written, a second, at best."""
     source, target = torch.rand(2, 2**26, device=device)
-    return 2 * source.nbytes / median_seconds(lambda: target.copy_(source), calls=4)
+    return (
+        2 * source.nbytes / min(median_seconds(lambda: target.copy_(source), 3) for _ in range(15))
+    )
 
 
 @functools.cache

@@ -9,12 +9,24 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-from support.triton_survey import LAYERS, SHARED_BYTES
+from support.triton_survey import LAYERS, ODD_LAYERS, SHARED_BYTES
 
 _MOST_SPILT_BYTES = 256  # a thread
 _WITHOUT_PRODUCTS = ("_copy", "mean_gradients")
 _EVERYDAY = [("float32", "contiguous"), ("float16", "channels_last")]
 _OTHERS = [("float32", "channels_last"), ("bfloat16", "contiguous")]
+
+
+def compiled(chip, *arguments):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "support.triton_survey", str(chip), *arguments]
+    result = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[chip]] == []
+    return rows
 
 
 @pytest.mark.parametrize("chip", SHARED_BYTES)
@@ -23,16 +35,16 @@ _OTHERS = [("float32", "channels_last"), ("bfloat16", "contiguous")]
     [*_EVERYDAY, *(pytest.param(*each, marks=pytest.mark.release) for each in _OTHERS)],
 )
 def test_every_configuration(chip, dtype, layout):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "support.triton_survey", str(chip), dtype, layout]
-    result = subprocess.run(
-        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    rows = compiled(chip, dtype, layout)
     assert {row["layer"] for row in rows} == set(LAYERS)
-    assert [row for row in rows if row["shared_bytes"] > SHARED_BYTES[chip]] == []
     assert [row for row in rows if row["stack_bytes"] > _MOST_SPILT_BYTES] == []
     assert [
         row for row in rows if not row["tensor_cores"] and row["kernel"] not in _WITHOUT_PRODUCTS
     ] == []
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "layout"), [(86, "float32", "channels_last"), (90, "bfloat16", "strided")]
+)
+def test_odd_layers(chip, dtype, layout):
+    assert {row["layer"] for row in compiled(chip, dtype, layout, "odd")} == set(ODD_LAYERS)

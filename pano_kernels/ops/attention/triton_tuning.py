@@ -83,9 +83,10 @@ def _score_tiles(layer: Heads) -> list[Config]:
     if layer.half:
         strips = [Strip(64, 64, 64, 4, 3), Strip(128, 64, 64, 8, 3)]
         strips += [Strip(128, 128, 64, 8, 3)] if layer.roomy else []
+    elif layer.roomy:
+        strips = [Strip(64, 32, 32, 4, 2), Strip(128, 32, 32, 8, 3)]
     else:
-        strips = [Strip(64, 32, 32, 4, 2)]
-        strips += [Strip(128, 32, 32, 8, 3)] if layer.roomy else []
+        strips = [Strip(32, 32, 32, 4, 2), Strip(64, 32, 32, 8, 2)]
     return fit_strips(layer, strips)
 
 
@@ -94,13 +95,14 @@ def _mean_tiles(layer: Heads) -> list[Config]:
 
 
 def _gram_tiles(layer: Matrix) -> list[Config]:
-    return fit_blocks(
-        layer, [Block(32, 64, 64, 4, 2), Block(64 if layer.half else 32, 128, 128, 8, 3)]
-    )
+    columns = 128 if layer.half or layer.roomy else 64
+    large = Block(64 if layer.half else 32, 128, columns, 8, 3)
+    return fit_blocks(layer, [Block(32, 64, 64, 4, 2), large])
 
 
 def _mix_tiles(layer: Matrix) -> list[Config]:
-    return fit_blocks(layer, [Block(64, 64, 32, 4, 2), Block(128, 128, 32, 8, 3)])
+    large = Block(128, 128 if layer.half or layer.roomy else 64, 32, 8, 3)
+    return fit_blocks(layer, [Block(64, 64, 32, 4, 2), large])
 
 
 def _strips(scalars: tuple[Any, ...], own: int) -> int:
