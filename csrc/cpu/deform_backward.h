@@ -41,7 +41,7 @@ class BackwardWorker {
  public:
   BackwardWorker(const DeformPlan& plan, const DeformTensors& tensors, const DeformTensors& wanted,
                  const Window& window, Index window_rows, Arena& arena)
-      : input_sums(plan, arena, wanted.input.data ? window_rows : 0),
+      : input_sums(plan, arena, window_rows, wanted.input.data != nullptr),
         plan_(plan),
         wanted_(wanted),
         window_(window),
@@ -292,7 +292,7 @@ inline Index deform_backward(const DeformGeometry& geometry, const DeformTensors
       wanted.input.data ? int(std::clamp<Index>(affordable, 1, plan.workers)) : plan.workers;
 
   Arena arena(resources.workspace);
-  Window window(plan, arena, gathers ? rows : 0);
+  Window window(plan, arena, rows, gathers);
   BackwardWeights weights(plan, arena);
   std::vector<BackwardWorker> workers;
   for (int i = 0; i < count; ++i) workers.emplace_back(plan, tensors, wanted, window, rows, arena);

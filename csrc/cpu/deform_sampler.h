@@ -101,8 +101,8 @@ class Sampler {
       if constexpr (Backward) {
         store(fraction_y + p, rows.fraction);
         store(fraction_x + p, columns.fraction);
-        lowest = (upper | lower) & (top < lowest) ? top : lowest;
-        highest = (upper | lower) & (top >= highest) ? top + 1 : highest;
+        lowest = ((upper | lower) & (top < lowest)) ? top : lowest;
+        highest = ((upper | lower) & (top >= highest)) ? top + 1 : highest;
       }
     }
     any_missed_ = any(missed);

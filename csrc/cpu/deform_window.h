@@ -16,7 +16,8 @@ class Window {
     return sizeof(float) * row_places(plan) * plan.segments * plan.padded_segment;
   }
 
-  Window(const DeformPlan& plan, Arena& arena, Index rows) : plan_(plan) {
+  // One that is not `stored` only numbers the places, as any other of as many rows does.
+  Window(const DeformPlan& plan, Arena& arena, Index rows, bool stored = true) : plan_(plan) {
     place_step = plan.planar ? 1 : plan.segments * plan.padded_segment;
     segment_step_ = plan.planar ? row_places(plan) : plan.padded_segment;
     pitch_ = row_places(plan), first_place_ = 2;
@@ -31,7 +32,7 @@ class Window {
       segment_step_ = spread_row(floats);
       floats = segment_step_ * plan.segments;
     }
-    data_ = arena.take(floats);
+    data_ = stored ? arena.take(floats) : nullptr;
   }
 
   // Sets what the window holds: the same rows of several batch entries.
@@ -41,7 +42,7 @@ class Window {
     first_y = first_input_row;
     height = input_rows;
     touched = {};
-    clear_places(0, first_place_);
+    if (data_) clear_places(0, first_place_);
   }
 
   Index rows() const { return entries_ * height; }
@@ -65,7 +66,7 @@ class Window {
     const int right =
         std::min(plan_.tap_column(tile.x + tile.width - 1, last_tap) + margin + 2, plan_.width);
     const Index bytes = place_step * sizeof(float);
-    if (left >= right) return;
+    if (left >= right || !data_) return;
     const Index first = segment_index * segment_step_ +
                         place<Index>(first_row_of(tile.entry) + top, left) * place_step;
     lookahead.add(data_, first * Index(sizeof(float)), (right - left) * bytes, bottom - top,

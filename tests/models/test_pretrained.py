@@ -91,13 +91,16 @@ def test_a_mistyped_path_never_reaches_the_hub(hub, path, tmp_path, monkeypatch)
     assert not hub
 
 
-def test_other_heads_are_refused(tmp_path):
+def test_wrong_configs_are_refused(tmp_path):
     segformer("b0", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text()) | {
         "num_attention_heads": [1, 1, 1, 1]
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="num_attention_heads"):
+        load_model(tmp_path)
+    (tmp_path / "config.json").write_text("{,}")
+    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
         load_model(tmp_path)
 
 

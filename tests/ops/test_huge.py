@@ -1,4 +1,4 @@
-"""Tensors past 2^31 elements. Run with `pytest -m huge`; needs about 14 GB."""
+"""Tensors past 2^31 elements. Run with `pytest -m huge`; needs about 18 GB."""
 
 import pytest
 import torch
@@ -11,7 +11,8 @@ from support.deform import Conv
 @pytest.mark.huge
 @pytest.mark.parametrize("backend", ["cpu-avx2", "cuda", "triton"], indirect=True)
 @pytest.mark.parametrize("offset_groups", [1, 16])
-def test_the_far_corner_of_a_huge_picture(backend, offset_groups):
+@pytest.mark.parametrize("wanted", [["input_patch"], ["offset", "weight", "bias", "mask"]])
+def test_the_far_corner_of_a_huge_picture(backend, offset_groups, wanted):
     if backend.emulated:
         pytest.skip("too slow without a GPU")
     side, stride = 11_600, 1_159
@@ -37,7 +38,9 @@ def test_the_far_corner_of_a_huge_picture(backend, offset_groups):
         return big.ours(input=picture, offset=offset, mask=mask, **others)[..., -1:, -1:]
 
     operands["input_patch"], expected["input_patch"] = operands.pop("input"), expected["input"]
-    for name, tensor in compare.with_gradients(ours, operands, backend.device).items():
+    for name, tensor in compare.with_gradients(
+        ours, operands, backend.device, wanted=wanted
+    ).items():
         compare.assert_close(tensor, expected[name], name=name)
 
 

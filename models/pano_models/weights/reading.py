@@ -29,7 +29,10 @@ class Stored(NamedTuple):
     def settings(self, name: str) -> dict[str, Any] | None:
         """A JSON file beside the weights, as the Hugging Face layout has them."""
         path = self.folder / name
-        settings = json.loads(path.read_bytes()) if path.exists() else None
+        try:
+            settings = json.loads(path.read_bytes()) if path.exists() else None
+        except ValueError as error:
+            raise ValueError(f"{name} is not valid JSON ({error})") from error
         if not isinstance(settings, dict | None):
             raise ValueError(f"{name} must hold a JSON object")
         return settings
