@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import random
 
 import pytest
 import torch
@@ -46,6 +47,24 @@ def test_right_and_the_same_bits_each_run(backend, case, threads, layout, set_th
     for _ in range(2):
         again = compare.with_gradients(case.ours, case.operands(), layout=layout)
         assert all(torch.equal(first[name], again[name]) for name in first)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_sizes_threads_and_gradients(backend, seed, set_threads):
+    rng = random.Random(seed)
+    widths = rng.choices([2, 3, 15, 16, 17, 32, 48, 63, 64, 65, 96, 130], k=2)
+    size, other = ((rng.randint(2, 20), rng.randint(2, 60)) for _ in range(2))
+    case = [
+        Position(*widths, size, other, heads=rng.randint(1, 3), batch=1),
+        Fast(*widths, size, other),
+        Channel(widths[0], size),
+        Loss(widths[0], size, (3 * other[0], 3 * other[1]), rng.random() < 0.5),
+        mlp(*widths, size=size, wrap=rng.random() < 0.5),
+    ][seed % 5]
+    names = list(case.operands())
+    set_threads(rng.choice([1, 2, 3, 5]))
+    wanted = rng.sample(names, rng.randint(1, len(names)))
+    case.check(backend, layout=rng.choice(list(compare.LAYOUTS)), wanted=wanted)
 
 
 @pytest.mark.parametrize("kind", KINDS)
