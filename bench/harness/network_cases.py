@@ -10,7 +10,7 @@ import torch
 import torchvision
 
 import pano_kernels as pk
-from harness.case import Case, Contender
+from harness.case import Case, plain
 from pano_kernels.nn import deform
 from pano_models import create_model
 
@@ -67,7 +67,7 @@ class Module(Case):
             return self.ours(x)
 
     def contenders(self):
-        return {"ours": Contender(lambda _: self.ours), "plain": Contender(lambda _: self.trusted)}
+        return {"ours": plain(self.ours), "plain": plain(self.trusted)}
 
 
 class Network(Module):

@@ -46,7 +46,7 @@ _SPECIFIED = r"(stem|dpe64|dpe320|dmlp)-"
 
 # (a pattern for the work's name, what a miss is called, the check)
 TARGETS = [
-    (rf"cpu-({_DEFORM}|{_ATTENTION})(?!.*(x10|32768)).*forward", "speed rule", _speed_rule),
+    (rf"cpu-({_DEFORM}|{_ATTENTION})(?!.*x10).*forward", "speed rule", _speed_rule),
     (r"cpu-(stem|dmlp).*forward", "3× peers", faster(3)),
     (rf"cpu-{_DEFORM}.*backward", "15× torchvision", faster(15)),
     (rf"cpu-{_DEFORM}.*backward", "5 forwards", _within_five_forwards),

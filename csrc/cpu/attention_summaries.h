@@ -207,18 +207,13 @@ inline Index mix(const MatrixSizes& sizes, const MixTensors& tensors, Resources 
   if (!resources.workspace) return arena.used();
 
   // Even shares of pixels, since a few long strips would not divide evenly.
-  const Index vectors = blocks_of(sizes.pixels, kCacheLine), total = sizes.batch * vectors;
-  for_each_worker(count, [&](int worker) {
-    const FlushSubnormals flush;
-    for (Index next = total * worker / count, end = total * (worker + 1) / count; next < end;) {
-      const Index taken =
-          std::min({Index(strip / kCacheLine), end - next, vectors - next % vectors});
-      const int first = int(next % vectors) * kCacheLine;
-      workers[worker].run(next / vectors, first,
-                          std::min(int(taken) * kCacheLine, sizes.pixels - first));
-      next += taken;
-    }
-  });
+  for_each_span(sizes.batch, blocks_of(sizes.pixels, kCacheLine), strip / kCacheLine, count,
+                [&](int worker, Index entry, int first_line, int end_line) {
+                  const FlushSubnormals flush;
+                  const int first = first_line * kCacheLine;
+                  workers[worker].run(entry, first,
+                                      std::min(end_line * kCacheLine, sizes.pixels) - first);
+                });
   return arena.used();
 }
 

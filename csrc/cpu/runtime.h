@@ -60,6 +60,20 @@ void for_each_run(Index items, int workers, Work work) {
   });
 }
 
+// Shares `entries` lines of `length` items evenly, and calls work(worker, entry, first, end) for
+// each piece of a share that lies in one line and has at most `longest` items.
+template <class Work>
+void for_each_span(Index entries, Index length, Index longest, int workers, Work work) {
+  const Index items = entries * length;
+  for_each_worker(workers, [&](int worker) {
+    for (Index next = items * worker / workers, end = items * (worker + 1) / workers; next < end;) {
+      const Index first = next % length, taken = std::min({longest, end - next, length - first});
+      work(worker, next / length, int(first), int(first + taken));
+      next += taken;
+    }
+  });
+}
+
 // Waking a thread costs about as much as a million multiply-adds.
 inline int workers_for(double multiply_adds, int threads) {
   return int(std::clamp<double>(multiply_adds / 1e6, 1, threads));

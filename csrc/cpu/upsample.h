@@ -131,15 +131,10 @@ Index for_each_band(const Resize& r, bool with_sums, Resources resources, Work w
   if (!resources.workspace) return arena.used();
 
   for (int x = 0; x < padded_width; ++x) columns[x] = r.x.locate(std::min(x, r.x.target - 1));
-  const Index rows = r.batch * r.y.source;
-  for_each_worker(count, [&](int worker) {
-    for (Index row = rows * worker / count, end = rows * (worker + 1) / count; row < end;) {
-      const int first = int(row % r.y.source),
-                taken = int(std::min<Index>(end - row, r.y.source - first));
-      work(workers[worker], row / r.y.source, first, first + taken);
-      row += taken;
-    }
-  });
+  for_each_span(r.batch, r.y.source, r.y.source, count,
+                [&](int worker, Index entry, int first, int end) {
+                  work(workers[worker], entry, first, end);
+                });
   return arena.used();
 }
 

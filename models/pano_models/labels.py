@@ -66,12 +66,8 @@ class Classes:
         return cls.named([f"class {index}" for index in range(count)])
 
     @property
-    def output_labels(self) -> list[int]:
-        """The label that each of the network's outputs stands for."""
-        labels = list(range(len(self.names)))
-        if self.void_output is not None:
-            labels.insert(self.void_output, VOID)
-        return labels
+    def output_count(self) -> int:
+        return len(self.names) + (self.void_output is not None)
 
 
 def check_count(classes: int) -> None:

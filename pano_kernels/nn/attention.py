@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from pano_kernels.nn.units import conv_unit
 from pano_kernels.ops import attention
 
 
@@ -41,20 +42,15 @@ class ChannelAttention(nn.Module):
         return x + self.gamma * attention.channel_attention(x)
 
 
-def _projection(in_channels: int, out_channels: int, *activation: nn.Module) -> nn.Module:
-    conv = nn.Conv2d(in_channels, out_channels, 1, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(out_channels), *activation)
-
-
 class FastAttention(nn.Module):
     """FANet's fast attention, between its normalised 1×1 projections."""
 
     def __init__(self, channels: int, key_channels: int = 32) -> None:
         super().__init__()
-        self.query = _projection(channels, key_channels)
-        self.key = _projection(channels, key_channels)
-        self.value = _projection(channels, channels, nn.LeakyReLU(inplace=True))
-        self.output = _projection(channels, channels, nn.LeakyReLU(inplace=True))
+        self.query = conv_unit(channels, key_channels, 1)
+        self.key = conv_unit(channels, key_channels, 1)
+        self.value = conv_unit(channels, channels, 1, nn.LeakyReLU(inplace=True))
+        self.output = conv_unit(channels, channels, 1, nn.LeakyReLU(inplace=True))
 
     def forward(self, x: Tensor) -> Tensor:
         attended: Tensor = self.output(

@@ -127,11 +127,13 @@ class Op:
         if kernels and inputs[0].numel():
             with _on_device_of(inputs[0]):
                 _resolve(kernels).forward(*results, *inputs)
+        elif inputs[0].numel():
+            results[0].copy_(self._reference(*inputs))
+            for each in results[1:]:
+                each.zero_()
         else:
             for each in results:
                 each.zero_()
-            if inputs[0].numel():
-                results[0].copy_(self._reference(*inputs))
         return self._returned(results)
 
     def _fake_backward(
@@ -204,10 +206,8 @@ class Op:
                     raise backends.BackendError(
                         f"{op.name}: backend {arguments[-1]!r} has no forward-mode derivative"
                     )
-                output, (_, *extras) = (
-                    op._checked_reference(*arguments[:-1]),
-                    op._allocate(*arguments[:-1]),
-                )
+                output = op._checked_reference(*arguments[:-1])
+                _, *extras = op._allocate(*arguments[:-1])
                 return op._returned([output, *extras])
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:count]):
                 return function.apply(*arguments)

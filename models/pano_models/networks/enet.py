@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pano_models.networks.layers import conv_unit
+from pano_kernels.nn.units import conv_unit
 from pano_models.networks.segmenter import Heads, Segmenter
 
 

@@ -12,23 +12,5 @@ def resize(x: Tensor, size: Sequence[int], align_corners: bool = True) -> Tensor
     return F.interpolate(x, tuple(size), mode="bilinear", align_corners=align_corners)
 
 
-def conv_unit(
-    inputs: int,
-    outputs: int,
-    kernel: int | tuple[int, int],
-    *activation: nn.Module,
-    stride: int = 1,
-    dilation: int = 1,
-    padding: int | None = None,
-) -> nn.Sequential:
-    """Convolution, BatchNorm and any activation. By default it pads to keep the size."""
-    height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
-    same = dilation * (height - 1) // 2, dilation * (width - 1) // 2
-    conv = nn.Conv2d(
-        inputs, outputs, kernel, stride, same if padding is None else padding, dilation, bias=False
-    )
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), *activation)
-
-
 def depthwise(channels: int) -> nn.Conv2d:
     return nn.Conv2d(channels, channels, 3, padding=1, groups=channels)

@@ -15,12 +15,11 @@ from pano_models.weights.translation import load_strictly, translate
 
 def _load_resnet(encoder: ResNet, stored: reading.Stored) -> None:
     state = translate(stored.state, key_tables.RESNET)
-    shortcut = "stages.0.0.shortcut"
-    if (
-        encoder.depth < 50
-    ):  # FANet's first stage halves the size, where ImageNet's has the identity.
+    shortcut, optional = "stages.0.0.shortcut", "(?!)"
+    # FANet's first stage halves the size, where ImageNet's has the identity.
+    if encoder.depth < 50:
         state.setdefault(f"{shortcut}.0.weight", torch.eye(64))
-    optional = re.escape(f"{shortcut}.1.") if encoder.depth < 50 else "(?!)"
+        optional = re.escape(f"{shortcut}.1.")
     load_strictly(encoder, state, f"ResNet-{encoder.depth}", optional)
 
 

@@ -14,7 +14,7 @@ _ASSUMED = {
 
 
 def check_config(stored: Stored) -> None:
-    config = stored.settings("config.json") or {}
+    config = stored.settings("config.json")
     for name, assumed in _ASSUMED.items():
         if config.get(name, assumed) != assumed:
             raise ValueError(
@@ -23,7 +23,7 @@ def check_config(stored: Stored) -> None:
 
 
 def classes(stored: Stored, count: int) -> Classes:
-    names = (stored.settings("config.json") or {}).get("id2label")
+    names = stored.settings("config.json").get("id2label")
     if names is None:
         return Classes.numbered(count)
     if set(names) != {str(index) for index in range(count)}:
@@ -32,7 +32,7 @@ def classes(stored: Stored, count: int) -> Classes:
 
 
 def preprocessing(stored: Stored) -> Preprocessing:
-    settings = stored.settings("preprocessor_config.json") or {}
+    settings = stored.settings("preprocessor_config.json")
     mean, std = settings.get("image_mean", IMAGENET.mean), settings.get("image_std", IMAGENET.std)
     if not settings.get("do_normalize", True):
         mean, std = (0, 0, 0), (1, 1, 1)

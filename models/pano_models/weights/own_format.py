@@ -30,7 +30,7 @@ def save_model(model: Segmenter, path: str | os.PathLike[str]) -> None:
     state = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
     # Refuse now what could not be opened later, such as a model with a replaced layer.
     try:
-        load_strictly(catalogue.build(name, len(model.classes.output_labels), options), state, name)
+        load_strictly(catalogue.build(name, model.classes.output_count, options), state, name)
     except ValueError as error:
         raise ValueError(
             f"save_model: with {len(model.classes.names)} class names, {error}"
@@ -61,7 +61,7 @@ def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
         classes = Classes(tuple(names), tuple(map(tuple, palette)), void)
         mean, std = (tuple(description["preprocessing"][key]) for key in ("mean", "std"))
         name, preprocessing = description["architecture"], Preprocessing(mean, std)
-        model = catalogue.build(name, len(classes.output_labels), description["options"] | options)
+        model = catalogue.build(name, classes.output_count, description["options"] | options)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"its description is damaged ({error!r})") from error
     load_strictly(model, stored.state, name)

@@ -26,8 +26,8 @@ class Stored(NamedTuple):
     metadata: dict[str, str]  # a safetensors file's
     folder: Path
 
-    def settings(self, name: str) -> dict[str, Any] | None:
-        """A JSON file beside the weights, as the Hugging Face layout has them."""
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file beside the weights, as the Hugging Face layout has them; {} if absent."""
         path = self.folder / name
         try:
             settings = json.loads(path.read_bytes()) if path.exists() else None
@@ -35,7 +35,7 @@ class Stored(NamedTuple):
             raise ValueError(f"{name} is not valid JSON ({error})") from error
         if not isinstance(settings, dict | None):
             raise ValueError(f"{name} must hold a JSON object")
-        return settings
+        return settings or {}
 
 
 def _download(name: str) -> Path:

@@ -22,7 +22,7 @@ Box = tuple[slice, slice, slice, slice]
 
 def _copy_channels(target: Tensor, source: Tensor, runs: int) -> None:
     batch, channels, height, width = source.shape
-    views = native.view(target.flatten(2)), native.view(source.flatten(2))
+    views = native.views(target.flatten(2), source.flatten(2))
     sizes = batch, height * width, runs, target.shape[1] // runs, channels // runs
     native.module("cuda").copy_channels((*views, *sizes), native.queue(source))
 

@@ -1,0 +1,21 @@
+"""The plain building block of the attention layers and the networks."""
+
+from torch import nn
+
+
+def conv_unit(
+    inputs: int,
+    outputs: int,
+    kernel: int | tuple[int, int],
+    *activation: nn.Module,
+    stride: int = 1,
+    dilation: int = 1,
+    padding: int | None = None,
+) -> nn.Sequential:
+    """Convolution, BatchNorm and any activation. By default it pads to keep the size."""
+    height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
+    same = dilation * (height - 1) // 2, dilation * (width - 1) // 2
+    conv = nn.Conv2d(
+        inputs, outputs, kernel, stride, same if padding is None else padding, dilation, bias=False
+    )
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), *activation)
