@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "models"))  # The project need not be installed.
+sys.path.insert(0, str(ROOT))  # The project need not be installed.
 from harness import results  # noqa: E402
 
 PYTEST = [
@@ -109,7 +109,9 @@ def _on_gpu(check, caches, benchmarks):
         for path in caches.rglob(pattern):
             path.unlink()
     timing = ["-k", benchmarks, f"--report={check.report}", "--benchmark-quiet"]
-    suites = (f"bench/test_{name}.py" for name in ("deform", "upsample", "attention", "networks"))
+    suites = (
+        f"bench/test_{name}.py" for name in ("deform", "remap", "upsample", "attention", "networks")
+    )
     check.run("benchmarks", [*PYTEST, *suites, *timing])
 
 

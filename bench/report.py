@@ -5,13 +5,14 @@ import re
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "models"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from harness import results, targets
 
 _SECTIONS = {
     "Deformable ops": r"stem|dpe|dmlp|dcn",
     "Attention": r"(position|encoder|channel|fast)\d",
     "Output ops": r"argmax|loss",
+    "Remapping and stitching": r"remap|nearest|rig\d|view",
     "Modules, networks and the command": r"",
 }
 

@@ -9,6 +9,7 @@ from pano_kernels.ops.attention import (
 )
 from pano_kernels.ops.backends import BackendError, backend_status, use_backend
 from pano_kernels.ops.deform import deform_conv2d, deform_mlp
+from pano_kernels.ops.remap import remap
 from pano_kernels.ops.upsample import upsample_argmax, upsample_cross_entropy
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "nn",
     "position_attention",
     "position_attention_map",
+    "remap",
     "upsample_argmax",
     "upsample_cross_entropy",
     "use_backend",

@@ -18,7 +18,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(examples(page)), names)
-    assert {"pk", "pano_models"} & set(names)
+    assert {"pk", "pano_models", "Stitcher"} & set(names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,6 +14,7 @@ class Contender(NamedTuple):
     prepare: Callable
     devices: tuple[str, ...] = ("cpu", "cuda")
     backward: bool = True
+    dtypes: tuple[str, ...] | None = None  # any
 
 
 def plain(function, devices=("cpu", "cuda")):
@@ -48,13 +49,18 @@ class Case:
     def parameters(self):
         return []
 
+    def error(self, output, expected):
+        if expected.is_floating_point():
+            return (output - expected).norm() / expected.norm()
+        return (output != expected).float().mean()
+
     def operands(self, batch=1, device="cpu", dtype=torch.float32, layout="nchw"):
         generator = torch.Generator(device).manual_seed(0)
         values = self.draw(
             batch, lambda *shape: torch.randn(shape, generator=generator, device=device)
         )
         for name, each in values.items():
-            if layout == "nhwc" and each.dim() == 4 and name != "weight":
+            if layout == "nhwc" and each.dim() == 4 and name not in ("weight", "coords"):
                 each = each.contiguous(memory_format=torch.channels_last)
-            values[name] = each.to(dtype) if each.is_floating_point() else each
+            values[name] = each.to(dtype) if each.is_floating_point() and name != "coords" else each
         return values

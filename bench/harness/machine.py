@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from pano_kernels.ops import native
 
-_PACKAGES = ("torch", "triton", "torchvision", "onnxruntime", "openvino")
+_PACKAGES = ("torch", "triton", "torchvision", "onnxruntime", "openvino", "opencv-python-headless")
 
 
 def describe(device):

@@ -12,7 +12,7 @@ from harness import machine
 
 OURS = ("ours", "ours-cuda")
 HALF_TOO = ("float32", "float16")
-_TOLERANCE = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 5e-2}
+_TOLERANCE = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 5e-2, "uint8": 2e-3}
 
 
 class Run(NamedTuple):
@@ -38,6 +38,8 @@ def runs(cases, device, batches=(1,), dtypes=("float32",), layouts=("nchw",), on
             (False, True), case.contenders().items()
         ):
             able = device in contender.devices and (contender.backward or not backward)
+            able &= contender.dtypes is None or rest[1] in contender.dtypes
+            able &= not (backward and rest[1] == "uint8")
             if able and (only is None or who in only):
                 run = Run(name, device, *rest, backward, who)
                 parameters.append(pytest.param(case, run, id=f"{run.work}-{who}"))
@@ -65,11 +67,7 @@ def _check(case, run, operands, output):
         name: each.float() if each.is_floating_point() else each for name, each in operands.items()
     }
     with torch.no_grad():
-        expected = case.trusted(**exact)
-        if expected.is_floating_point():
-            error = (output - expected).norm() / expected.norm()
-        else:
-            error = (output != expected).float().mean()
+        error = case.error(output, case.trusted(**exact))
     assert error < _TOLERANCE[run.dtype]
 
 
@@ -106,7 +104,10 @@ def _measure(benchmark, case, run):
     facts = {**run._asdict(), "peak": machine.peak_bytes(call, run.device), "results": results}
     if case.flops and run.who == "ours" and not run.backward:
         moved = results + sum(each.nbytes for each in operands.values())
-        facts["floor"] = machine.floor_seconds(case.flops(run.batch), moved, run.device, dtype)
+        product_dtype = dtype if dtype.is_floating_point else torch.float32
+        facts["floor"] = machine.floor_seconds(
+            case.flops(run.batch), moved, run.device, product_dtype
+        )
     if run.device == "cuda":
         facts["graph"] = machine.graph_seconds(call, calls)
     benchmark.extra_info.update(facts)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pano_models.files import replacing
+from pano_kernels.files import replacing
 
 
 def read(path):

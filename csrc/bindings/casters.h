@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include "common/deform.h"
+#include "common/resample.h"
 #include "common/upsample.h"
 
 // Lets `Type` be an argument of a binding or a field of a tuple, through its from_python.
@@ -26,10 +27,16 @@ struct Caster {
 
 PANO_ARGUMENT(pano::View);
 PANO_ARGUMENT(pano::Address<float>);
+PANO_ARGUMENT(pano::Address<int>);
 PANO_ARGUMENT(pano::Address<pano::Index>);
 PANO_ARGUMENT(pano::DeformGeometry);
 PANO_ARGUMENT(pano::Resize);
 PANO_ARGUMENT(pano::LossTensors);
+PANO_ARGUMENT(pano::Picture);
+PANO_ARGUMENT(pano::Remap);
+PANO_ARGUMENT(pano::RemapGradients);
+PANO_ARGUMENT(pano::StitchTable);
+PANO_ARGUMENT(pano::Stitch);
 
 namespace pano {
 
@@ -82,6 +89,40 @@ inline void from_python(pybind11::handle source, LossTensors& loss) {
   Index ignored;
   unpack(source, labels, weights, ignored, log_sums);
   loss = {labels.data, weights.data, ignored, log_sums.data};
+}
+
+inline void from_python(pybind11::handle source, Picture& picture) {
+  unpack(source, picture.view, picture.height, picture.width);
+}
+
+inline void from_python(pybind11::handle source, Remap& r) {
+  Address<float> coords;
+  unpack(source, r.image, coords, r.coords_step, r.batch, r.pixels, r.channels, r.wrap, r.nearest,
+         r.fill, r.fill_bits);
+  r.coords = coords.data;
+}
+
+inline void from_python(pybind11::handle source, RemapGradients& gradients) {
+  Address<float> coords;
+  unpack(source, gradients.image, coords);
+  gradients.coords = coords.data;
+}
+
+inline void from_python(pybind11::handle source, StitchTable& table) {
+  Address<int> starts, cameras;
+  Address<float> samples;
+  unpack(source, starts, cameras, samples, table.fields, table.pixels, table.wrap);
+  table.starts = starts.data, table.cameras = cameras.data, table.samples = samples.data;
+}
+
+inline void from_python(pybind11::handle source, Stitch& s) {
+  pybind11::tuple frames;
+  Address<float> gains, affine;
+  s = {};
+  unpack(source, frames, s.table, s.batch, s.channels, gains, affine);
+  if (frames.size() > kMostCameras) throw pybind11::value_error("too many cameras");
+  for (const pybind11::handle frame : frames) from_python(frame, s.frames[s.cameras++]);
+  s.gains = gains.data, s.affine = affine.data;
 }
 
 }  // namespace pano

@@ -70,4 +70,9 @@ PYBIND11_MODULE(_cpu, module) {
   bind(module, "upsample_argmax", &Kernels::upsample_argmax);
   bind(module, "upsample_loss", &Kernels::upsample_loss);
   bind(module, "upsample_loss_backward", &Kernels::upsample_loss_backward);
+  bind(module, "remap_forward", &Kernels::remap_forward);
+  bind(module, "remap_backward", &Kernels::remap_backward);
+  bind(module, "stitch_forward", &Kernels::stitch_forward);
+  bind(module, "stitch_backward", &Kernels::stitch_backward);
+  bind(module, "stitch_labels", &Kernels::stitch_labels);
 }

@@ -47,4 +47,9 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("upsample_argmax", &pano::cuda::upsample_argmax, unlocked);
   module.def("upsample_loss", &pano::cuda::upsample_loss, unlocked);
   module.def("upsample_loss_backward", &pano::cuda::upsample_loss_backward, unlocked);
+  module.def("remap_forward", &pano::cuda::remap_forward, unlocked);
+  module.def("remap_backward", &pano::cuda::remap_backward, unlocked);
+  module.def("stitch_forward", &pano::cuda::stitch_forward, unlocked);
+  module.def("stitch_backward", &pano::cuda::stitch_backward, unlocked);
+  module.def("stitch_labels", &pano::cuda::stitch_labels, unlocked);
 }

@@ -7,6 +7,22 @@
 
 namespace pano {
 
+// The Lanes of one CUDA thread, or of one float on a CPU.
+struct Single {
+  typedef float Float;
+  typedef int Int;
+  typedef bool Mask;
+  static PANO_INLINE float abs(float value) { return PANO_MATH(fabsf)(value); }
+  static PANO_INLINE float floor(float value) { return PANO_MATH(floorf)(value); }
+  static PANO_INLINE int to_int(float value) { return int(value); }
+  static PANO_INLINE bool in_range(int value, int size) { return unsigned(value) < unsigned(size); }
+  static PANO_INLINE int modulo(int value, int size) {
+    if (in_range(value, size)) return value;
+    const int rest = value % size;
+    return rest < 0 ? rest + size : rest;
+  }
+};
+
 // The two neighbours of a position along one axis.
 template <class Lanes>
 struct Neighbours {

@@ -30,7 +30,8 @@ struct ResizeAxis {
 
   PANO_INLINE Between locate(int index) const {
     // Fused by hand, so that every caller rounds alike.
-    const float exact = PANO_FMA(step, index + origin, -origin), position = exact < 0 ? 0 : exact;
+    const float exact = PANO_MATH(fmaf)(step, index + origin, -origin),
+                position = exact < 0 ? 0 : exact;
     const int low = position < source ? int(position) : source - 1;
     const Between result = {low, position - low};
     return result;

@@ -4,17 +4,22 @@
 
 #ifdef __CUDACC__
 #define PANO_INLINE __device__ __forceinline__
-#define PANO_FMA fmaf
+#define PANO_MATH(name) name
 #else
 #define PANO_INLINE inline __attribute__((always_inline))
-#define PANO_FMA __builtin_fmaf
+#define PANO_MATH(name) __builtin_##name
 #endif
 
 namespace pano {
 
 typedef long long Index;
 
-enum DType { kFloat32, kFloat16, kBFloat16 };
+// The last three are integers and other types that kernels only copy.
+enum DType { kFloat32, kFloat16, kBFloat16, kUInt8, kBits16, kBits32, kBits64 };
+
+static inline int bytes_of(DType dtype) {
+  return dtype == kUInt8 ? 1 : dtype == kBits64 ? 8 : dtype == kFloat32 || dtype == kBits32 ? 4 : 2;
+}
 
 struct Float16 {
   unsigned short bits;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/deform.h"
+#include "common/resample.h"
 #include "common/upsample.h"
 
 namespace pano::cpu {
@@ -60,6 +61,12 @@ struct Kernels {
   Index (*upsample_loss)(const Resize&, const LossTensors&, Address<float> sums, Resources);
   Index (*upsample_loss_backward)(const Resize&, const LossTensors&, Address<float> factor,
                                   const View& gradient, Resources);
+  // As in cuda/api.h, but gradients need not start at zero.
+  Index (*remap_forward)(const Remap&, const View& output, Resources);
+  Index (*remap_backward)(const Remap&, const View& upstream, const RemapGradients&, Resources);
+  Index (*stitch_forward)(const Stitch&, const View& output, Resources);
+  Index (*stitch_backward)(const Stitch&, const View& upstream, Resources);
+  Index (*stitch_labels)(const Stitch&, Index unseen, const View& output, Resources);
 };
 
 // Those that were built and that this CPU has, the widest last.

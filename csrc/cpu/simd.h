@@ -41,6 +41,8 @@ using Vec = Floats<kLanes>;
 using IntVec = VectorOf<int32_t, kLanes>::Type;
 using BitsVec = VectorOf<uint32_t, kLanes>::Type;
 using HalfBitsVec = VectorOf<uint16_t, kLanes>::Type;
+using ShortVec = VectorOf<uint16_t, 2 * kLanes>::Type;
+using IndexVec = VectorOf<Index, kLanes>::Type;
 
 template <class V = Vec>
 PANO_INLINE V load(const void* source) {
@@ -59,6 +61,9 @@ PANO_INLINE To bit_cast(From value) {
   static_assert(sizeof(To) == sizeof(From));
   return load<To>(&value);
 }
+
+// Keeps the compiler from merging the loads and stores on either side.
+PANO_INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
 PANO_INLINE Vec splat(float value) { return value - Vec{}; }
 
@@ -105,14 +110,15 @@ PANO_INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
-template <int... Pair>
-PANO_INLINE Vec load_pairs(const float* base, const int32_t* places,
+template <class T, int... Pair>
+PANO_INLINE Vec load_pairs(const T* base, const int32_t* places,
                            std::integer_sequence<int, Pair...>) {
   return Vec(VectorOf<double, kLanes / 2>::Type{load<double>(base + places[Pair])...});
 }
 
-// base[place] and base[place + 1] for kLanes places. Plain 64-bit loads beat gather instructions.
-PANO_INLINE void gather_pairs(const float* base, const int32_t* places, Vec& first, Vec& second) {
+// The two words at each of kLanes places. Plain 64-bit loads beat gather instructions.
+template <class T>
+PANO_INLINE void gather_pairs(const T* base, const int32_t* places, Vec& first, Vec& second) {
   constexpr auto pairs = std::make_integer_sequence<int, kLanes / 2>();
   const Vec low = load_pairs(base, places, pairs),
             high = load_pairs(base, places + kLanes / 2, pairs);
@@ -120,7 +126,79 @@ PANO_INLINE void gather_pairs(const float* base, const int32_t* places, Vec& fir
   second = shuffle<Unzip<1>>(low, high);
 }
 
-// The reverse: adds to each pair in turn, so places may repeat.
+// Zips `Size` lanes at a time from one half of each block of four.
+template <int Size, int Half>
+struct ZipInQuads {
+  static constexpr int source(int lane) {
+    return lane / Size % 2 * kLanes + lane / 4 * 4 + 2 * Half +
+           (Size == 1 ? lane % 4 / 2 : lane % 2);
+  }
+};
+
+// The 16 bytes at every fourth of the places.
+template <class T>
+PANO_INLINE Vec load_quads(const T* base, const int32_t* places) {
+  const auto quad = [&](int i) { return load<Floats<4>>(base + places[4 * i]); };
+#if defined(__AVX512F__)
+  const Vec half = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3);
+#elif defined(__AVX2__)
+  return _mm256_set_m128(quad(1), quad(0));
+#else
+  return quad(0);
+#endif
+}
+
+// Lane i of words[k] becomes the kth 32-bit word from base + places[i].
+template <class T, int Words>
+PANO_INLINE void gather_words(const T* base, const int32_t* places, BitsVec (&words)[Words]) {
+  constexpr int kPerWord = 4 / sizeof(T);
+#pragma GCC unroll 4
+  for (int k = 0; k + 4 <= Words; k += 4) {
+    Vec quads[4], zipped[4];
+    for (int i = 0; i < 4; ++i) quads[i] = load_quads(base + k * kPerWord, places + i);
+    for (int i = 0; i < 2; ++i) {
+      zipped[i] = shuffle<ZipInQuads<1, 0>>(quads[2 * i], quads[2 * i + 1]);
+      zipped[2 + i] = shuffle<ZipInQuads<1, 1>>(quads[2 * i], quads[2 * i + 1]);
+    }
+    for (int i = 0; i < 4; i += 2) {
+      words[k + i] = BitsVec(shuffle<ZipInQuads<2, 0>>(zipped[i], zipped[i + 1]));
+      words[k + i + 1] = BitsVec(shuffle<ZipInQuads<2, 1>>(zipped[i], zipped[i + 1]));
+    }
+  }
+  if constexpr (Words % 4 == 2) {
+    Vec first, second;
+    gather_pairs(base + (Words - 2) * kPerWord, places, first, second);
+    words[Words - 2] = BitsVec(first), words[Words - 1] = BitsVec(second);
+  } else if constexpr (Words == 1) {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) words[0][lane] = load<uint32_t>(base + places[lane]);
+  } else {
+    static_assert(Words % 4 == 0);
+  }
+}
+
+// Puts the lanes of plane `Plane` into part `Part` of `Planes` interleaved planes.
+template <int Planes, int Part, int Plane>
+struct Weave {
+  static constexpr int source(int lane) {
+    const int index = Part * kLanes + lane;
+    return index % Planes == Plane ? kLanes + index / Planes : Plane == 1 ? index / Planes : lane;
+  }
+};
+
+// target[i * Planes + c] = planes[c][i].
+template <int Part = 0, int Planes>
+PANO_INLINE void interleave(const Vec (&planes)[Planes], float* target) {
+  static_assert(Planes >= 2 && Planes <= 4);
+  Vec woven = shuffle<Weave<Planes, Part, 1>>(planes[0], planes[1]);
+  if constexpr (Planes > 2) woven = shuffle<Weave<Planes, Part, 2>>(woven, planes[2]);
+  if constexpr (Planes > 3) woven = shuffle<Weave<Planes, Part, 3>>(woven, planes[3]);
+  store(target + Part * kLanes, woven);
+  if constexpr (Part + 1 < Planes) interleave<Part + 1>(planes, target);
+}
+
+// The reverse of gather_pairs: adds to each pair in turn, so places may repeat.
 PANO_INLINE void scatter_add_pairs(float* base, const int32_t* places, Vec first, Vec second) {
   float pairs[2 * kLanes];
   store(pairs, shuffle<Zip<0>>(first, second));
@@ -158,6 +236,53 @@ PANO_INLINE Floats<4> sum_lanes_of_four(const Floats<N>* vectors) {
 PANO_INLINE float sum_lanes(Vec values) {
   const Floats<2> pair = fold<2, kLanes>(values);
   return pair[0] + pair[1];
+}
+
+template <int Step>
+struct Across {
+  static constexpr int source(int lane) { return lane ^ Step; }
+};
+
+template <int Step = kLanes / 2>
+PANO_INLINE int largest(IntVec values) {
+  const IntVec others = IntVec(shuffle<Across<Step>>(Vec(values), Vec(values)));
+  values = values > others ? values : others;
+  if constexpr (Step > 1) return largest<Step / 2>(values);
+  return values[0];
+}
+
+// The bits are read as signed.
+PANO_INLINE Vec to_floats(BitsVec whole) { return __builtin_convertvector(IntVec(whole), Vec); }
+
+PANO_INLINE Vec clamp_to_unit(Vec values) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(_mm512_min_ps(values, splat(1)), Vec{});
+#elif defined(__AVX2__)
+  return _mm256_max_ps(_mm256_min_ps(values, splat(1)), Vec{});
+#else
+  values = values < 1.0f ? values : splat(1);
+  return values > 0.0f ? values : Vec{};
+#endif
+}
+
+// The upper halves of the products.
+PANO_INLINE ShortVec multiply_high(ShortVec a, ShortVec b) {
+#if defined(__AVX512F__)
+  return ShortVec(_mm512_mulhi_epu16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return ShortVec(_mm256_mulhi_epu16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__)
+  return ShortVec(_mm_mulhi_epu16(__m128i(a), __m128i(b)));
+#else
+  using Wide = VectorOf<uint32_t, 2 * kLanes>::Type;
+  return __builtin_convertvector(
+      __builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide) >> 16, ShortVec);
+#endif
+}
+
+PANO_INLINE IntVec lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<IntVec>(numbers);
 }
 
 PANO_INLINE Vec square_root(Vec values) {
@@ -217,6 +342,36 @@ struct Lanes {
 
 PANO_INLINE Vec widen(const float* source) { return load(source); }
 PANO_INLINE void narrow(float* target, Vec values) { store(target, values); }
+
+using ByteVec = VectorOf<uint8_t, kLanes>::Type;
+
+PANO_INLINE Vec widen(const uint8_t* source) {
+#if defined(__AVX512F__)
+  const IntVec whole = IntVec(_mm512_cvtepu8_epi32(load<__m128i>(source)));
+#elif defined(__AVX2__)
+  const IntVec whole = IntVec(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
+#else
+  const IntVec whole = __builtin_convertvector(load<ByteVec>(source), IntVec);
+#endif
+  return __builtin_convertvector(whole, Vec);
+}
+
+// `values` are not negative.
+PANO_INLINE void narrow(uint8_t* target, Vec values) {
+  const IntVec whole = Lanes::to_int(values + 0.5f);
+#if defined(__AVX512F__)
+  store(target, _mm512_cvtusepi32_epi8(__m512i(whole)));
+#elif defined(__AVX2__)
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(whole)),
+                                         _mm256_extracti128_si256(__m256i(whole), 1));
+  store(target, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#elif defined(__SSE2__)
+  const __m128i halves = _mm_packs_epi32(__m128i(whole), __m128i(whole));
+  store(target, _mm_cvtsi128_si32(_mm_packus_epi16(halves, halves)));
+#else
+  store(target, __builtin_convertvector(whole < 255 ? whole : 255, ByteVec));
+#endif
+}
 
 PANO_INLINE BitsVec load_bits(const void* source) {
   return __builtin_convertvector(load<HalfBitsVec>(source), BitsVec);

@@ -3,12 +3,24 @@
 #include "cpu/attention_summaries.h"
 #include "cpu/deform_backward.h"
 #include "cpu/deform_forward.h"
+#include "cpu/stitch.h"
 #include "cpu/upsample.h"
 
 namespace pano::cpu::PANO_ISA {
 
-extern const Kernels table = {
-    deform_forward,  deform_backward, position_forward,      position_backward, gram, mix,
-    upsample_argmax, upsample_loss,   upsample_loss_backward};
+extern const Kernels table = {deform_forward,
+                              deform_backward,
+                              position_forward,
+                              position_backward,
+                              gram,
+                              mix,
+                              upsample_argmax,
+                              upsample_loss,
+                              upsample_loss_backward,
+                              remap_forward,
+                              remap_backward,
+                              stitch_forward,
+                              stitch_backward,
+                              stitch_labels};
 
 }  // namespace pano::cpu::PANO_ISA

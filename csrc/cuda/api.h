@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/deform.h"
+#include "common/resample.h"
 #include "common/upsample.h"
 
 namespace pano {
@@ -58,6 +59,21 @@ void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float>
 // Writes the gradient of the summed loss, times the one value at `factor`.
 void upsample_loss_backward(const Resize& resize, const LossTensors& loss, Address<float> factor,
                             const View& gradient, Queue queue);
+
+void remap_forward(const Remap& remap, const View& output, Queue queue);
+
+// Adds to the image's gradient, and writes that of the coordinates.
+void remap_backward(const Remap& remap, const View& upstream, const RemapGradients& gradients,
+                    Queue queue);
+
+// The output has the frames' type or, with `affine`, which is for uint8 frames only, float32.
+void stitch_forward(const Stitch& stitch, const View& output, Queue queue);
+
+// The frames of `stitch` are float32 gradients to add to; one that is absent is skipped.
+void stitch_backward(const Stitch& stitch, const View& upstream, Queue queue);
+
+// Gives each pixel the nearest label in its heaviest camera, or `unseen`.
+void stitch_labels(const Stitch& stitch, Index unseen, const View& output, Queue queue);
 
 }  // namespace cuda
 }  // namespace pano

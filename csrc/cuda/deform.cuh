@@ -114,10 +114,10 @@ PANO_INLINE void locate(const DeformWork& work, const Block& block, Located& loc
     const Sample& s = samples[i];
     if (!s.live) continue;
     const Slot& slot = located.slots[s.slot];
-    const Neighbours<Thread> y =
-        neighbours<Thread>(slot.row + s.y * g.stride_h, offsets[i], g.height, false);
-    const Neighbours<Thread> x =
-        neighbours<Thread>(slot.column + s.x * g.stride_w, offsets[kRounds + i], g.width, g.wrap);
+    const Neighbours<Single> y =
+        neighbours<Single>(slot.row + s.y * g.stride_h, offsets[i], g.height, false);
+    const Neighbours<Single> x =
+        neighbours<Single>(slot.column + s.x * g.stride_w, offsets[kRounds + i], g.width, g.wrap);
     const Pack<int, 4> corners = {
         {y.low_inside && x.low_inside ? y.low * g.width + x.low : -1,
          y.low_inside && x.high_inside ? y.low * g.width + x.high : -1,

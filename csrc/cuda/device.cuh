@@ -24,12 +24,23 @@ PANO_INLINE unsigned short float_to_half_bits(float value) {
 #endif
 
 PANO_INLINE float widen(float value) { return value; }
+PANO_INLINE float widen(unsigned char value) { return value; }
 PANO_INLINE float widen(Float16 value) { return half_bits_to_float(value.bits); }
 PANO_INLINE float widen(BFloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
 
 PANO_INLINE unsigned short float_to_bfloat_bits(float value) {
   const unsigned bits = __float_as_uint(value);
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+PANO_INLINE void narrow(float* target, float value) { *target = value; }
+PANO_INLINE void narrow(Float16* target, float value) { target->bits = float_to_half_bits(value); }
+PANO_INLINE void narrow(BFloat16* target, float value) {
+  target->bits = float_to_bfloat_bits(value);
+}
+// `value` is not negative.
+PANO_INLINE void narrow(unsigned char* target, float value) {
+  *target = int(fminf(value + 0.5f, 255));
 }
 
 // Loads the wanted ones of N values, all in flight together; the others become zero.
@@ -71,6 +82,10 @@ struct alignas(sizeof(T) * N) Pack {
 
 template <int Bytes>
 struct Word;
+template <>
+struct Word<1> {
+  typedef unsigned char Type;
+};
 template <>
 struct Word<2> {
   typedef unsigned short Type;
@@ -122,22 +137,6 @@ PANO_INLINE float sum_across(float value, int width) {
   for (int step = width / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
   return value;
 }
-
-// One thread as the Lanes of common/bilinear.h.
-struct Thread {
-  typedef float Float;
-  typedef int Int;
-  typedef bool Mask;
-  static PANO_INLINE float abs(float value) { return fabsf(value); }
-  static PANO_INLINE float floor(float value) { return floorf(value); }
-  static PANO_INLINE int to_int(float value) { return int(value); }
-  static PANO_INLINE bool in_range(int value, int size) { return unsigned(value) < unsigned(size); }
-  static PANO_INLINE int modulo(int value, int size) {
-    if (in_range(value, size)) return value;
-    const int rest = value % size;
-    return rest < 0 ? rest + size : rest;
-  }
-};
 
 }  // namespace cuda
 }  // namespace pano

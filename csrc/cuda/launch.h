@@ -9,6 +9,9 @@
 #include "cuda/api.h"
 #include "cuda/device.cuh"
 
+#define PANO_FOR_DTYPE(kernel, dtype) \
+  (dtype == kFloat32 ? kernel<float> : dtype == kFloat16 ? kernel<Float16> : kernel<BFloat16>)
+
 namespace pano {
 namespace cuda {
 

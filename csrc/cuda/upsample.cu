@@ -4,9 +4,6 @@
 #include "cuda/launch.h"
 #include "cuda/upsample.cuh"
 
-#define PANO_FOR_DTYPE(kernel, dtype) \
-  (dtype == kFloat32 ? kernel<float> : dtype == kFloat16 ? kernel<Float16> : kernel<BFloat16>)
-
 namespace pano {
 namespace cuda {
 namespace {

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from PIL import Image, ImageOps, PngImagePlugin
+from torch import Tensor
 
-from pano_models.files import replacing
+from pano_kernels.files import replacing
+from pano_kernels.geometry.projection import MAX_PIXELS
 from pano_models.labels import VOID, Classes
 
 SUFFIXES = (
@@ -24,7 +27,6 @@ SUFFIXES = (
     ".ppm",
     ".pgm",
 )
-MAX_PIXELS = 2**27  # 16384×8192
 
 _FORMATS = (
     "PNG",
@@ -36,10 +38,11 @@ _FORMATS = (
     "GIF",
     "PPM",
 )  # none that starts a program
-_WRITER = "pano-kernels"
+WRITER = "pano-kernels"
+JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 
-def _open(path: Path) -> Image.Image:
+def open_file(path: Path) -> Image.Image:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         return Image.open(path, formats=_FORMATS)
@@ -48,7 +51,7 @@ def _open(path: Path) -> Image.Image:
 def read_rgb(path: Path) -> Image.Image:
     """8-bit RGB, turned as its EXIF data say. Raises OSError or ValueError."""
     try:
-        with _open(path) as file:
+        with open_file(path) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(
                     f"it is {file.width}x{file.height}; the limit is {MAX_PIXELS:,} pixels"
@@ -72,17 +75,33 @@ def overlay(picture: Image.Image, labels: npt.NDArray[np.uint8], classes: Classe
     return Image.blend(picture, colours.convert("RGB"), 0.5)
 
 
-def write_png(picture: Image.Image, path: Path) -> None:
+def as_batch(picture: Image.Image | npt.NDArray[np.uint8]) -> Tensor:
+    """[1, 3, H, W], channels last."""
+    pixels = picture if isinstance(picture, np.ndarray) else np.array(picture)
+    return torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+
+
+def as_picture(batch: Tensor) -> Image.Image:
+    return Image.fromarray(batch[0].permute(1, 2, 0).cpu().numpy())
+
+
+def write(picture: Image.Image, path: Path) -> None:
+    """A PNG, or a JPEG if that is the suffix, marked as ours."""
     text = PngImagePlugin.PngInfo()
-    text.add_text("Software", _WRITER)
+    text.add_text("Software", WRITER)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
-        picture.save(temporary, "PNG", pnginfo=text, compress_level=1, icc_profile=None)
+        if path.suffix.lower() in JPEG_SUFFIXES:
+            picture.save(temporary, "JPEG", quality=95, subsampling=0, comment=WRITER)
+        else:
+            picture.save(temporary, "PNG", pnginfo=text, compress_level=1, icc_profile=None)
 
 
 def was_written_by_us(path: Path) -> bool:
     try:
-        with _open(path) as file:
-            return file.info.get("Software") == _WRITER
+        with open_file(path) as file:
+            return (
+                file.info.get("Software") == WRITER or file.info.get("comment") == WRITER.encode()
+            )
     except (OSError, Image.DecompressionBombError):
         return False

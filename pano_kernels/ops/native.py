@@ -5,7 +5,7 @@ import importlib
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,9 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# In the order of DType in csrc/common/view.h.
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+INTEGER_DTYPES = (
+    torch.uint8, torch.int8, torch.bool, torch.uint16, torch.int16, torch.int32, torch.int64,
+)  # fmt: skip
+# As in DType of csrc/common/view.h, which knows integers only by their size.
+_DTYPE_CODES = {
+    **{dtype: code for code, dtype in enumerate(DTYPES)},
+    **{dtype: len(DTYPES) - 1 + dtype.itemsize.bit_length() for dtype in INTEGER_DTYPES},
+}
 
 _PACKAGE = Path(__file__).parent.parent
 _BUILD_RECORD = _PACKAGE / "_build.json"
@@ -74,6 +80,10 @@ def views(*tensors: Tensor | None) -> tuple[View | None, ...]:
     return tuple(map(view, tensors))
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def queue(tensor: Tensor) -> tuple[int, int]:
     """The device index and the caller's stream on it; zeros for a tensor on no GPU."""
     if not tensor.is_cuda:
@@ -117,6 +127,14 @@ def _prefer_large_pages(tensor: Tensor | None) -> None:
         module("cpu").prefer_large_pages(tensor.data_ptr(), tensor.nbytes)
 
 
+def in_large_pages(tensor: Tensor) -> Tensor:
+    """A contiguous copy of a CPU tensor that kernels will read again and again."""
+    copy = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    if not load_failure("cpu"):
+        _prefer_large_pages(copy)
+    return copy.copy_(tensor)
+
+
 def run_on_cpu(kernel: str, results: Iterable[Tensor | None], *arguments: Any) -> None:
     """Call a CPU kernel that fills the dense `results`, with its workspace and torch's threads."""
     # OpenMP hangs in a forked process if its parent has used it.
@@ -126,3 +144,12 @@ def run_on_cpu(kernel: str, results: Iterable[Tensor | None], *arguments: Any) -
     for result in results:
         _prefer_large_pages(result)
     call((threads, workspace.data_ptr()))
+
+
+def run_on_gpu(kernel: str, results: Iterable[Tensor | None], *arguments: Any) -> None:
+    """The same for a CUDA kernel that takes the CPU kernel's arguments."""
+    first = next(each for each in results if each is not None)
+    getattr(module("cuda"), kernel)(*arguments, queue(first))
+
+
+Run = Callable[..., None]  # run_on_cpu or run_on_gpu

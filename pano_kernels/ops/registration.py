@@ -33,6 +33,11 @@ def _needs_reference(first: object) -> bool:
     )
 
 
+def native_kernels(package: str | None, name: str) -> dict[str, str]:
+    """The `kernels` of an op whose package has cpu_<name> and cuda_<name> in native_backend."""
+    return {each: f"{package}.native_backend:{each}_{name}" for each in ("cpu", "cuda")}
+
+
 class Op:
     """`pano_kernels::<name>` and `pano_kernels::<name>_backward`, with autograd.
 
@@ -47,6 +52,9 @@ class Op:
     where `kept` is the extras, after the output if `keeps_output`. Both fill tensors allocated
     here; a gradient that was not asked for is None. Neither is called for an empty batch. Kernels
     named "reference" stand in for it where no backend can run.
+
+    A list of tensors may be the only operand; `gradients` then has an entry for each. If the CUDA
+    backward pass is `unordered`, deterministic mode differentiates the reference instead.
     """
 
     def __init__(
@@ -62,6 +70,7 @@ class Op:
         extras: int = 0,
         keeps_output: bool = False,
         differentiable: bool = True,
+        unordered: bool = False,
     ) -> None:
         self.name = name
         self._check = check
@@ -70,6 +79,8 @@ class Op:
         self._kernels = kernels
         self._offered = tuple(kernels)
         self._operand_count = operands.count(",") + 1
+        self._listed = operands.startswith("Tensor[]")
+        self._unordered = unordered
         self._extras = extras
         self._first_kept = 0 if keeps_output else 1
         arguments = ", ".join(filter(None, (operands, options, "str backend")))
@@ -88,10 +99,22 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Tensor:
         backend = backends.requested()
-        if backend == "reference" or (backend == backends.AUTO and _needs_reference(arguments[0])):
+        first = self._first(arguments)
+        if backend == "reference" or (backend == backends.AUTO and _needs_reference(first)):
             return self._checked_reference(*arguments)
         results = self.forward_op(*arguments, backend)
         return results[0] if self._extras else results
+
+    def _first(self, arguments: Sequence[Any]) -> Any:
+        return arguments[0][0] if self._listed else arguments[0]
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The operands, one tensor each, and what follows them."""
+        count = self._operand_count
+        return arguments[0] if self._listed else arguments[:count], arguments[count:]
+
+    def _joined(self, operands: Operands, rest: Sequence[Any]) -> tuple[Any, ...]:
+        return (list(operands), *rest) if self._listed else (*operands, *rest)
 
     def _checked_reference(self, *arguments: Any) -> Tensor:
         self._check(self.name, *arguments)
@@ -107,7 +130,16 @@ class Op:
         return getattr(torch.ops.pano_kernels, name).default
 
     def _choose(self, backend: str, first: Tensor) -> str:
-        return backends.choose(self.name, self._offered, backend, first.device, first.dtype)
+        # Integers pass only the checks of ops whose kernels take them.
+        dtype = first.dtype if first.is_floating_point() else torch.float32
+        return backends.choose(self.name, self._offered, backend, first.device, dtype)
+
+    def _has_backward_kernel(self, backend: str, first: Tensor) -> bool:
+        chosen = self._choose(backend, first)
+        races = self._unordered and chosen == "cuda"
+        return chosen in self._kernels and not (
+            races and torch.are_deterministic_algorithms_enabled()
+        )
 
     def _returned(self, results: Sequence[Tensor]) -> Any:
         return tuple(results) if self._extras else results[0]
@@ -123,11 +155,12 @@ class Op:
     def _forward(self, *arguments: Any) -> Any:
         *inputs, backend = arguments
         results = self._checked_results(*inputs)
-        kernels = self._kernels.get(self._choose(backend, inputs[0]))
-        if kernels and inputs[0].numel():
-            with _on_device_of(inputs[0]):
+        first = self._first(inputs)
+        kernels = self._kernels.get(self._choose(backend, first))
+        if kernels and first.numel():
+            with _on_device_of(first):
                 _resolve(kernels).forward(*results, *inputs)
-        elif inputs[0].numel():
+        elif first.numel():
             results[0].copy_(self._reference(*inputs))
             for each in results[1:]:
                 each.zero_()
@@ -139,16 +172,18 @@ class Op:
     def _fake_backward(
         self, grad_output: Tensor, kept: list[Tensor], wanted: list[bool], *arguments: Any
     ) -> list[Tensor]:
-        return [tensors.empty_like(each) for each, want in zip(arguments, wanted) if want]
+        operands, _ = self._split(arguments)
+        return [tensors.empty_like(each) for each, want in zip(operands, wanted) if want]
 
     def _backward(
         self, grad_output: Tensor, kept: list[Tensor], wanted: list[bool], *arguments: Any
     ) -> list[Tensor]:
         *inputs, backend = arguments
         results = self._fake_backward(grad_output, kept, wanted, *arguments)
-        if not inputs[0].numel():
+        first = self._first(inputs)
+        if not first.numel():
             return [result.zero_() for result in results]
-        kernels = _resolve(self._kernels[self._choose(backend, inputs[0])])
+        kernels = _resolve(self._kernels[self._choose(backend, first)])
         with _on_device_of(grad_output):
             kernels.backward(_spread(results, wanted), grad_output, *kept, *inputs)
         return results
@@ -160,37 +195,38 @@ class Op:
         with torch.enable_grad():
             # Views keep the gradients apart where one tensor serves as two operands.
             views = [None if each is None else each.view_as(each) for each in operands]
-            output = self._reference(*views, *options)
+            output = self._reference(*self._joined(views, options))
         sources = [each for each, want in zip(views, wanted) if want and each is not None]
         return torch.autograd.grad(output, sources, grad_output, create_graph=differentiable)
 
     def _autograd_kernel(self) -> Callable[..., Any]:
         """By hand, since `register_autograd` costs twice as much a call as a small GPU kernel."""
-        op, count = self, self._operand_count
+        op = self
 
         def below_autograd(*arguments: Any) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
                 return op.forward_op(*arguments)
 
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            returned = below_autograd(*arguments)
+        def forward(ctx: Any, rest: Sequence[Any], *operands: Tensor | None) -> Any:
+            returned = below_autograd(*op._joined(operands, rest))
             results = returned if op._extras else (returned,)
-            ctx.save_for_backward(*arguments[:count], *results[op._first_kept :])
+            ctx.save_for_backward(*operands, *results[op._first_kept :])
             ctx.mark_non_differentiable(*results[1:])
             ctx.set_materialize_grads(False)
-            *ctx.options, ctx.backend = arguments[count:]
+            *ctx.options, ctx.backend = rest
             return returned
 
         def backward(ctx: Any, grad_output: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
             if grad_output is None:
                 return (None,) * len(ctx.needs_input_grad)
-            saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:count])
+            saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
+            count = len(wanted)
             operands, kept, options = saved[:count], list(saved[count:]), ctx.options
-            if torch.is_grad_enabled() or op._choose(ctx.backend, operands[0]) not in op._kernels:
+            if torch.is_grad_enabled() or not op._has_backward_kernel(ctx.backend, operands[0]):
                 results = op._reference_gradients(grad_output, wanted, operands, options)
             else:
                 results = op.backward_op(
-                    grad_output, kept, wanted, *operands, *options, ctx.backend
+                    grad_output, kept, wanted, *op._joined(operands, options), ctx.backend
                 )
             return _spread(results, ctx.needs_input_grad)
 
@@ -209,8 +245,9 @@ class Op:
                 output = op._checked_reference(*arguments[:-1])
                 _, *extras = op._allocate(*arguments[:-1])
                 return op._returned([output, *extras])
-            if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:count]):
-                return function.apply(*arguments)
+            operands, rest = op._split(arguments)
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
+                return function.apply(rest, *operands)
             return below_autograd(*arguments)
 
         return kernel

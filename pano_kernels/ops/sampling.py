@@ -54,3 +54,21 @@ def sample(
         values = pixels.gather(-1, index.expand(*pixels.shape[:-1], index.shape[-1]))
         terms.append(torch.where(inside, values, 0) * weight)
     return terms[0] + terms[1] + terms[2] + terms[3]
+
+
+def nearest(
+    position_yx: tuple[Tensor, Tensor], size_hw: tuple[int, int], wrap: bool
+) -> tuple[Tensor, Tensor]:
+    """The nearest pixel's flat index, and whether it is inside the map. Halves go up."""
+
+    def along(position: Tensor, size: int, wrap: bool) -> tuple[Tensor, Tensor]:
+        origin = torch.zeros((), dtype=torch.int64, device=position.device)
+        (low, _, low_inside), (high, fraction, high_inside) = _neighbours(
+            origin, position, size, wrap
+        )
+        up = fraction >= 0.5
+        return torch.where(up, high, low), torch.where(up, high_inside, low_inside)
+
+    row, row_inside = along(position_yx[0], size_hw[0], False)
+    column, column_inside = along(position_yx[1], size_hw[1], wrap)
+    return row * size_hw[1] + column, row_inside & column_inside

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pano_kernels.ops import native
 
-_FLOAT_DTYPES = (*native.DTYPES, torch.float64)
+FLOAT_DTYPES = (*native.DTYPES, torch.float64)
 
 IntPair = int | Sequence[int]
 
@@ -30,18 +30,27 @@ def _whole(value: Any) -> Any:
     return value if isinstance(value, int | torch.SymInt) else operator.index(value)
 
 
-def check_tensor(
-    op: str, name: str, value: object, layout: str, like: Tensor | None = None
-) -> None:
-    """Require a floating-point tensor with the axes of `layout`, on the device of `like`."""
+def check_axes(op: str, name: str, value: object, layout: str) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} must be a tensor, got {type(value).__name__}")
     if value.dim() != layout.count(",") + 1:
         raise ValueError(f"{op}: {name} must be [{layout}], got shape {list(value.shape)}")
-    if value.dtype not in _FLOAT_DTYPES:
-        raise TypeError(
-            f"{op}: {name} must be float32, float16, bfloat16 or float64, got {value.dtype}"
-        )
+    return value
+
+
+def check_tensor(
+    op: str,
+    name: str,
+    value: object,
+    layout: str,
+    like: Tensor | None = None,
+    dtypes: Sequence[torch.dtype] = FLOAT_DTYPES,
+) -> None:
+    """Require a tensor of one of `dtypes` with the axes of `layout`, on the device of `like`."""
+    value = check_axes(op, name, value, layout)
+    if value.dtype not in dtypes:
+        *others, last = (str(each).removeprefix("torch.") for each in dtypes)
+        raise TypeError(f"{op}: {name} must be {', '.join(others)} or {last}, got {value.dtype}")
     if like is not None and value.device != like.device:
         raise ValueError(f"{op}: {name} is on {value.device}, but the input is on {like.device}")
 
@@ -93,11 +102,13 @@ def memory_format(tensor: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def empty_like(tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+def empty_like(
+    tensor: Tensor, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
     """An unfilled dense tensor with the type, device and memory format of `tensor`."""
     return torch.empty(
         tensor.shape if shape is None else shape,
-        dtype=tensor.dtype,
+        dtype=dtype or tensor.dtype,
         device=tensor.device,
         memory_format=memory_format(tensor),
     )

@@ -9,39 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-from pano_models import cli, create_model, load_model, pictures, save_model
+from pano_models import load_model, pictures
 from support import published
 
 RGB = np.random.default_rng(0).integers(256, size=(37, 50, 3), dtype=np.uint8)
-
-
-@pytest.fixture
-def pano(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pano", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        captured = capsys.readouterr()
-        return exit.value.code, f"{captured.out}{captured.err}{exit.value.code or ''}"
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    torch.manual_seed(0)
-    save_model(
-        create_model("segformer_b0", 6),
-        path := tmp_path_factory.mktemp("weights") / "model.safetensors",
-    )
-    return path
-
-
-@pytest.fixture
-def segment(pano, weights, tmp_path):
-    return lambda *more, out=tmp_path / "out": pano(
-        "segment", "--weights", weights, "--out", out, "--device", "cpu", *more
-    )
 
 
 def put(path, pixels=RGB, **options):
@@ -196,10 +167,10 @@ def test_info(pano, monkeypatch):
 def test_demo(pano):
     code, output = pano("demo", "--device", "cpu")
     differences = [float(each) for each in re.findall(r"\de[-+]\d\d", output)]
-    assert (code, len(differences)) == (0, 7)
+    assert (code, len(differences)) == (0, 8)
     assert max(differences) < 5e-3
 
 
 def test_the_command_starts_without_torch():
-    code = "import sys, pano_models.cli.jobs; sys.exit('torch' in sys.modules)"
+    code = "import sys, pano_models.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

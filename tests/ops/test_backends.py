@@ -35,9 +35,16 @@ def fresh_choices():
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    calls, run = [], native.run_on_cpu
+    calls, module = [], native.module
+
+    class Recording:
+        def __getattr__(self, name):
+            if name not in ("DEVICE_TYPE", "instruction_sets", "prefer_large_pages"):
+                calls.append(name)
+            return getattr(module("cpu"), name)
+
     monkeypatch.setattr(
-        native, "run_on_cpu", lambda name, *rest: (calls.append(name), run(name, *rest))
+        native, "module", lambda name: Recording() if name == "cpu" else module(name)
     )
     return calls
 

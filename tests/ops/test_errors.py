@@ -18,6 +18,7 @@ VALID = {
     "position_attention": TRIPLE,
     "fast_attention": TRIPLE,
     "channel_attention": {"x": ones(2, 4, 5, 6)},
+    "remap": {"image": ones(2, 3, 4, 5).byte(), "coords": ones(1, 6, 7, 2)},
     "upsample_argmax": {**LOGITS, "size": (8, 9)},
     "upsample_cross_entropy": {**LOGITS, "target": ones(2, 8, 9).long()},
 }
@@ -65,6 +66,20 @@ WRONG = {
     "channel_attention": [
         ("x", ones(2, 4, 5, 6).long(), "must be float32"),
         ("x", None, "must be a tensor"),
+    ],
+    "remap": [
+        ("image", ones(4, 5), "must be"),
+        ("image", ones(2, 3, 4, 5).long(), 'use mode="nearest"'),
+        ("image", ones(2, 3, 4, 5).cfloat(), "must be float32"),
+        ("image", ones(1).expand(2, 3, 1, 2**23 + 1), "at most 2"),
+        ("coords", ones(1, 6, 7, 3), r"must be \[2 or 1, h, w, 2\]"),
+        ("coords", ones(3, 6, 7, 2), r"must be \[2 or 1"),
+        ("coords", ones(1, 6, 7, 2).long(), "must be float32"),
+        ("coords", ones(1, 6, 7, 2, device="meta"), "is on meta"),
+        ("mode", "area", "must be"),
+        ("fill", 256, "from 0 to 255"),
+        ("fill", 0.5, "whole number"),
+        ("fill", (0, 0, 0), "one number"),
     ],
     "upsample_argmax": [
         ("logits", ones(2, 0, 4, 5), "may be empty only"),

@@ -40,7 +40,7 @@ def test_types_and_layouts(backend, case, dtype, layout):
     ("kind", "wanted"),
     [
         (kind, name)
-        for kind in ("wide", "mlp", "position", "fast")
+        for kind in ("wide", "mlp", "position", "fast", "remap")
         for name in CASES[kind].operands()
     ],
 )
@@ -52,13 +52,15 @@ def test_one_gradient_alone(backend, kind, wanted):
     ("kind", "name"),
     [
         (kind, name)
-        for kind in ("stem", "mlp", "position", "fast")
+        for kind in ("stem", "mlp", "position", "fast", "remap")
         for name, tensor in CASES[kind].operands().items()
         if tensor.dim() == 4
     ],
 )
 def test_one_operand_channels_last(backend, kind, name):
     case = CASES[kind]
+
+    case.on(backend)
 
     def ours(**operands):
         return case.ours(**{**operands, name: compare.channels_last(operands[name])})

@@ -57,3 +57,15 @@ def test_the_far_end_of_huge_keys_and_logits(backend):
     assert output.flatten().tolist() == [0] * 31 + [3]
     if backend.name != "triton":
         assert pk.upsample_argmax(huge, 2, align_corners=True).flatten().tolist() == [0, 0, 0, 31]
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("backend", ["cpu-avx2", "cuda"], indirect=True)
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_remapping_the_far_corner(backend, mode):
+    huge = torch.zeros(1, 27_000, 27_000, 3, dtype=torch.uint8, device=backend.device)
+    assert huge.numel() > 2**31
+    huge[0, -4:-2, -4:-2] = torch.tensor([10, 20, 30])
+    coords = torch.full((1, 2, 40, 2), 26_996.25, device=backend.device)
+    output = pk.remap(huge.permute(0, 3, 1, 2), coords, mode=mode)
+    assert output.flatten(2)[0].T.tolist() == [[10, 20, 30]] * 80

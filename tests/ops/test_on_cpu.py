@@ -12,6 +12,7 @@ from pano_kernels.ops.deform import cpu_backend
 from support import compare
 from support.attention import Channel, Fast, Position
 from support.deform import KINDS, Conv, mlp
+from support.resample import Remap, Stitch
 from support.upsample import Loss
 
 pytestmark = pytest.mark.parametrize(
@@ -26,6 +27,8 @@ LARGE = {
     "channel": Channel(150, (31, 43), batch=1),
     "fast": Fast(20, 50, (37, 71), (31, 43), batch=3),
     "loss": Loss(19, (11, 40), (45, 161)),
+    "remap": Remap(3, (60, 90), (130, 171), shared=True),
+    "stitch": Stitch(3, (19, 30), (110, 203)),
 }
 large = pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
 
@@ -49,7 +52,7 @@ def test_right_and_the_same_bits_each_run(backend, case, threads, layout, set_th
         assert all(torch.equal(first[name], again[name]) for name in first)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(28))
 def test_random_sizes_threads_and_gradients(backend, seed, set_threads):
     rng = random.Random(seed)
     widths = rng.choices([2, 3, 15, 16, 17, 32, 48, 63, 64, 65, 96, 130], k=2)
@@ -60,7 +63,9 @@ def test_random_sizes_threads_and_gradients(backend, seed, set_threads):
         Channel(widths[0], size),
         Loss(widths[0], size, (3 * other[0], 3 * other[1]), rng.random() < 0.5),
         mlp(*widths, size=size, wrap=rng.random() < 0.5),
-    ][seed % 5]
+        Remap(widths[0], size, other, wrap=rng.random() < 0.5),
+        Stitch(rng.randint(1, 5), size, other, box=rng.choice([1, 3, 9])),
+    ][seed % 7]
     names = list(case.operands())
     set_threads(rng.choice([1, 2, 3, 5]))
     wanted = rng.sample(names, rng.randint(1, len(names)))

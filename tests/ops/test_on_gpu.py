@@ -9,6 +9,7 @@ from support import compare
 from support.attention import Channel, Fast, Position
 from support.deform import KINDS, Conv, mlp
 from support.every_op import every_case
+from support.resample import Remap, Stitch
 from support.upsample import Loss
 
 pytestmark = [
@@ -76,8 +77,10 @@ def test_cuda_graph_replays_on_new_values(backend, case, reproducible, request):
         Channel(64, (64, 96)),
         Fast(32, 64, (64, 96), (64, 96)),
         Loss(19, (32, 48), (128, 192)),
+        Remap(3, (32, 48), (128, 192)),
+        Stitch(3, (32, 48), (128, 192)),
     ],
-    ids=["conv", "mlp", "position", "channel", "fast", "loss"],
+    ids=["conv", "mlp", "position", "channel", "fast", "loss", "remap", "stitch"],
 )
 def test_gradients_repeat_on_request(backend, case, request):
     _, step = step_on_gpu(backend, case)
@@ -86,7 +89,7 @@ def test_gradients_repeat_on_request(backend, case, request):
         first = step()
         return all(torch.equal(one, other) for _ in range(5) for one, other in zip(step(), first))
 
-    if isinstance(case, Conv):
+    if isinstance(case, Conv | Remap | Stitch):
         assert not repeats(), "atomics should race here, or the check below proves nothing"
     request.getfixturevalue("deterministic")
     assert repeats()

@@ -11,6 +11,7 @@ import pano_kernels as pk
 from support import compare
 from support.attention import Channel, Fast, Position
 from support.deform import Conv, mlp
+from support.resample import Remap, Stitch
 from support.upsample import Loss
 
 TINY = {
@@ -20,6 +21,8 @@ TINY = {
     "channel": Channel(3, (2, 3)),
     "fast": Fast(2, 3, (2, 3), (2, 2)),
     "loss": Loss(3, (2, 3), (5, 7)),
+    "remap": Remap(2, (3, 4), (2, 3), wrap=True),
+    "stitch": Stitch(2, (3, 4), (3, 4), box=2, smallest=(3, 4)),
 }
 tiny = pytest.mark.parametrize("case", TINY.values(), ids=TINY)
 kernels = pytest.mark.parametrize("backend", ["cpu", "cuda", "triton"], indirect=True)
@@ -130,7 +133,7 @@ def test_autocast(backend, case):
         operands["offset"][:, 1::2] += 300 * case.wrap
     actual = compare.with_gradients(ours, operands, backend.device)
     expected = compare.with_gradients(case.oracle, operands, dtype=torch.float64)
-    assert actual["output"].dtype == (torch.float32 if isinstance(case, Loss) else torch.bfloat16)
+    assert actual["output"].dtype == (torch.bfloat16 if case.autocasts else torch.float32)
     for name, tensor in actual.items():
         compare.assert_close(tensor, expected[name], torch.bfloat16, name)
 

@@ -11,6 +11,7 @@ class Case:
 
     op: str
     backends = ("reference", "cpu", "cuda", "triton")
+    autocasts = True
 
     def operands(self, seed=0):
         generator = torch.Generator().manual_seed(seed)

@@ -4,6 +4,7 @@ import pytest
 
 from support import deform
 from support.attention import Channel, Fast, Position
+from support.resample import Remap, Stitch
 from support.upsample import Loss
 
 CASES = {
@@ -12,5 +13,7 @@ CASES = {
     "channel": Channel(),
     "fast": Fast(),
     "loss": Loss(),
+    "remap": Remap(),
+    "stitch": Stitch(),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

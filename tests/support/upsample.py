@@ -21,6 +21,7 @@ class Loss(Case):
 
     op = "upsample_cross_entropy"
     backends = ("reference", "cpu", "cuda")
+    autocasts = False
 
     def draw(self, normal):
         return {"logits": 3 * normal(self.batch, self.classes, *self.size)}

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from pano_models.cli.options import Device, RigOptions, grouped
+
 app = typer.Typer(
     help="Segment 360° imagery.",
     no_args_is_help=True,
@@ -13,8 +15,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
+Inputs = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        help="Pictures, folders of them, or videos. With --rig: one for each camera, or a folder "
+        "that has them under the cameras' names, or none for the rig file's own pictures.",
+        show_default=False,
+    ),
 ]
 
 
@@ -34,9 +41,32 @@ def run_demo(device: Device = None) -> None:
     demo.run(devices.choose(device))
 
 
+@app.command("stitch")
+@grouped
+def run_stitch(
+    *,
+    inputs: Inputs = None,
+    out: Annotated[Path, typer.Option(help="A folder, or a .png, .jpg or .mp4 file.")],
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Also write NAME.check.png, with each camera outlined and named."
+        ),
+    ] = False,
+    device: Device = None,
+    options: RigOptions,
+) -> None:
+    """Join a rig's pictures or videos into panoramas."""
+    from pano_models.cli import devices, stitch
+
+    stitch.run(inputs or [], out, options, check, devices.choose(device))
+
+
 @app.command("segment")
+@grouped
 def run_segment(
-    inputs: Annotated[list[Path], typer.Argument(help="Pictures, or folders to search for them.")],
+    *,
+    inputs: Inputs = None,
     weights: Annotated[
         str,
         typer.Option(help="Our file, a published checkpoint, or a hub SegFormer's folder or name."),
@@ -49,15 +79,23 @@ def run_segment(
             min=1, help="A larger picture is shrunk for the network. Its labels keep its full size."
         ),
     ] = 4096 * 2048,
+    wrap: Annotated[
+        bool | None,
+        typer.Option(help="Give context across the seam of a 360° picture. On for a 360° --rig."),
+    ] = None,
+    per_camera: Annotated[
+        bool,
+        typer.Option("--per-camera", help="Segment each camera of --rig, then stitch the labels."),
+    ] = False,
+    options: RigOptions,
 ) -> None:
-    """Write a label PNG and a colour overlay for each picture."""
-    from pano_models.cli import jobs
-
-    planned = jobs.plan(inputs, out)
+    """Write labels and a colour overlay for each picture or video."""
     from pano_models.cli import devices, segment
 
-    if failures := segment.run(planned, weights, devices.choose(device), max_pixels):
-        sys.exit(f"pano: {failures} of {len(planned)} pictures failed")
+    segment.run(
+        inputs or [], weights, out, devices.choose(device), max_pixels=max_pixels, wrap=wrap,
+        per_camera=per_camera, options=options,
+    )  # fmt: skip
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from rich.table import Table
 from torch import Tensor
 
 import pano_kernels as pk
+from pano_kernels.geometry import Cylinder
 
 _SIZE = 400, 2048
 
@@ -48,12 +49,15 @@ def _calls(device: torch.device) -> dict[str, Callable[[], Tensor]]:
         features(19, 4),
     )
     small, target = value / 60, pk.upsample_argmax(features(19, 4), _SIZE)
+    swirl = Cylinder(*_SIZE[::-1]).pixel_grid().float().to(device)[None]
+    swirl += 20 * (swirl.flip(3) / 50).sin()
     return {
         "deform_conv2d": lambda: pk.deform_conv2d(*stem, stride=4, padding=3, wrap=True),
         "deform_mlp": lambda: pk.deform_mlp(*mlp, wrap=True),
         "position_attention": lambda: pk.position_attention(query, key, value),
         "channel_attention": lambda: pk.channel_attention(small),
         "fast_attention": lambda: pk.fast_attention(query, key, value),
+        "remap": lambda: pk.remap(picture, swirl, wrap=True),
         "upsample_argmax": lambda: pk.upsample_argmax(logits, _SIZE),
         "upsample_cross_entropy": lambda: pk.upsample_cross_entropy(logits, target),
     }

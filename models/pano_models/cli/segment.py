@@ -1,48 +1,97 @@
 """`pano segment`."""
 
 import math
-import sys
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from rich.console import Console
-from rich.progress import track
+from torch import Tensor
 
-from pano_models import Segmenter, load_model, pictures
-from pano_models.cli.jobs import Job
-
-
-def _within(picture: Image.Image, max_pixels: int) -> Image.Image:
-    factor = math.sqrt(max_pixels / (picture.width * picture.height))
-    if factor >= 1:
-        return picture
-    size = max(1, round(picture.width * factor)), max(1, round(picture.height * factor))
-    return picture.resize(size, Image.Resampling.BICUBIC)
+from pano_models import Segmenter, load_model, pictures, videos
+from pano_models.cli import jobs, running
+from pano_models.cli.options import RigOptions
+from pano_models.cli.rigs import Stitching
 
 
-def _segment(job: Job, model: Segmenter, device: torch.device, max_pixels: int) -> None:
-    picture = pictures.read_rgb(job.picture)
-    pixels = torch.from_numpy(np.array(_within(picture, max_pixels))).to(device)
-    x = model.preprocessing(pixels[None].permute(0, 3, 1, 2))
-    labels = model.predict(x, (picture.height, picture.width))[0].byte().cpu().numpy()
-    pictures.write_png(Image.fromarray(labels), job.labels)
-    pictures.write_png(pictures.overlay(picture, labels, model.classes), job.overlay)
+@dataclass(frozen=True)
+class _Labeller:
+    model: Segmenter
+    max_pixels: int
+    wrap: bool
+    stitching: Stitching | None
+    per_camera: bool
+
+    def _predict(self, picture: Tensor, wrap: bool) -> Tensor:
+        height, width = picture.shape[2:]
+        if (factor := math.sqrt(self.max_pixels / (height * width))) < 1:
+            size = max(1, round(width * factor)), max(1, round(height * factor))
+            smaller = pictures.as_picture(picture).resize(size, Image.Resampling.BICUBIC)
+            picture = pictures.as_batch(smaller).to(picture.device)
+        return self.model.predict(
+            self.model.preprocessing(picture), (height, width), wrap=wrap
+        ).byte()
+
+    def _picture_and_labels(self, frames: list[Tensor]) -> tuple[Tensor, Tensor]:
+        if self.stitching is None:
+            return frames[0], self._predict(frames[0], self.wrap)
+        stitcher = self.stitching.stitcher_for(frames)
+        panorama = stitcher(frames)
+        if self.per_camera:
+            return panorama, stitcher.labels([self._predict(frame, False) for frame in frames])
+        return panorama, stitcher.mask(self._predict(panorama, self.wrap))
+
+    def __call__(self, frames: list[Tensor]) -> tuple[Image.Image, Image.Image]:
+        """The labels and the overlay."""
+        picture, predicted = self._picture_and_labels(frames)
+        labels = predicted[0].cpu().numpy()
+        return Image.fromarray(labels), pictures.overlay(
+            pictures.as_picture(picture), labels, self.model.classes
+        )
 
 
-def run(jobs: Sequence[Job], weights: str, device: torch.device, max_pixels: int) -> int:
-    """Do every job that can be done, and return how many could not."""
-    model, failures = load_model(weights).to(device), 0
-    for job in track(jobs, "Segmenting", console=Console(stderr=True)):
-        try:
-            _segment(job, model, device, max_pixels)
-        except (OSError, ValueError, torch.OutOfMemoryError) as error:
-            cause = (
-                "out of GPU memory; lower --max-pixels"
-                if isinstance(error, RuntimeError)
-                else error
-            )
-            print(f"pano: {job.picture}: {cause}", file=sys.stderr)
-            failures += 1
-    return failures
+def _frames_in(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("*.png") if re.fullmatch(r"\d{6,}", each.stem)]
+
+
+def _results(job: jobs.Job, labels: Path, overlays: Path) -> Iterator[Path]:
+    yield from _frames_in(job.result(labels)) if job.is_video else [job.result(labels, ".png")]
+    yield job.result(overlays, ".mp4" if job.is_video else ".png")
+
+
+def run(
+    inputs: Sequence[Path], weights: str, out: Path, device: torch.device, *, max_pixels: int,
+    wrap: bool | None, per_camera: bool, options: RigOptions,
+) -> None:  # fmt: skip
+    if options.rig is None and (per_camera or options != RigOptions()):
+        raise ValueError("--per-camera and the options of the rig and the panorama need --rig")
+    stitching = None if options.rig is None else Stitching(options, device)
+    folders = labels, overlays = out / "labels", out / "overlays"
+    planned = (
+        jobs.of_rig(stitching.rig, inputs, folders) if stitching else jobs.single(inputs, folders)
+    )
+    running.refuse_to_overwrite(
+        planned, (path for job in planned for path in _results(job, *folders))
+    )
+    if wrap is None:
+        wrap = stitching is not None and stitching.target.wraps
+    label = _Labeller(load_model(weights).to(device), max_pixels, wrap, stitching, per_camera)
+
+    def work(job: jobs.Job, instants: running.Instants, fps: float) -> None:
+        if not job.is_video:
+            for picture, path in zip(label(next(instants)), _results(job, *folders)):
+                pictures.write(picture, path)
+            return
+        with videos.writing(job.result(overlays, ".mp4"), fps) as add:
+            for index, frames in enumerate(instants):
+                classes, overlay = label(frames)
+                add(np.asarray(overlay))
+                pictures.write(classes, job.result(labels) / f"{index:06}.png")
+        for path in _frames_in(job.result(labels)):
+            if int(path.stem) > index:  # left by a longer video of the same name
+                path.unlink()
+
+    running.run(planned, work, device, "Segmenting")

@@ -77,10 +77,28 @@ class Segmenter(nn.Module):
         return resize(logits, x.shape[2:], self.align_corners)
 
     @torch.no_grad()
-    def predict(self, x: Tensor, size: tuple[int, int] | None = None) -> Tensor:
-        """Labels, int64 [B, H, W] or of `size`, with 255 for void. Full-size logits never exist."""
+    def predict(
+        self, x: Tensor, size: tuple[int, int] | None = None, *, wrap: bool = False
+    ) -> Tensor:
+        """Labels, int64 [B, H, W] or of `size`, with 255 for void. Full-size logits never exist.
+
+        With `wrap`, each edge of a 360° picture is shown an eighth of its width from the other.
+        """
+        height, width = size or x.shape[-2:]
+        margin = 0
+        if wrap:
+            # In whole strides of any network, so that its grid stays where it was.
+            extra = min(x.shape[-1], 64 * math.ceil(x.shape[-1] / 8 / 64))
+            margin = round(extra * width / x.shape[-1])
+            x = torch.cat([x[..., -extra:], x, x[..., :extra]], -1)
         logits = self.heads(x, aux=False).main
-        outputs = pk.upsample_argmax(logits, size or x.shape[2:], align_corners=self.align_corners)
+        outputs = pk.upsample_argmax(
+            logits, (height, width + 2 * margin), align_corners=self.align_corners
+        )
+        return self.as_labels(outputs[..., margin : margin + width].contiguous())
+
+    def as_labels(self, outputs: Tensor) -> Tensor:
+        """From the places of logits to labels, which differ only where an output means void."""
         void = self.classes.void_output
         return (
             outputs

@@ -8,8 +8,8 @@ from typing import Any
 
 import safetensors.torch
 
+from pano_kernels.files import replacing
 from pano_models import catalogue
-from pano_models.files import replacing
 from pano_models.labels import Classes
 from pano_models.networks.segmenter import Preprocessing, Segmenter
 from pano_models.weights.reading import Stored

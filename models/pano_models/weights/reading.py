@@ -12,6 +12,8 @@ import safetensors
 import torch
 from torch import Tensor
 
+from pano_models.extras import needing
+
 State = dict[str, Tensor]
 
 _FOLDER_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -39,13 +41,8 @@ class Stored(NamedTuple):
 
 
 def _download(name: str) -> Path:
-    try:
+    with needing("hub", f"{name} is no file or folder, and fetching it from the Hugging Face hub"):
         from huggingface_hub import snapshot_download
-    except ImportError:
-        raise ImportError(
-            f"{name} is no file or folder. "
-            "To fetch it from the Hugging Face hub: pip install huggingface_hub"
-        ) from None
     for weights in _FOLDER_WEIGHTS:
         folder = Path(snapshot_download(name, allow_patterns=[weights, *_FOLDER_SETTINGS]))
         if (folder / weights).exists():

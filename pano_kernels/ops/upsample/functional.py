@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pano_kernels.ops import tensors
-from pano_kernels.ops.registration import Op
+from pano_kernels.ops.registration import Op, native_kernels
 from pano_kernels.ops.upsample import reference
 
 # Source positions are float32, as in torch, and hold whole numbers well past this.
@@ -47,10 +47,6 @@ def _allocate_loss(logits: Tensor, target: Tensor, *_: object) -> tuple[Tensor, 
     return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in ((), (), target.shape))
 
 
-def _kernels(name: str) -> dict[str, str]:
-    return {each: f"{__package__}.native_backend:{each}_{name}" for each in ("cpu", "cuda")}
-
-
 _argmax = Op(
     "upsample_argmax",
     operands="Tensor logits",
@@ -60,7 +56,7 @@ _argmax = Op(
         logits.new_empty((logits.shape[0], *size), dtype=torch.int64),
     ),
     reference=reference.upsample_argmax,
-    kernels=_kernels("argmax"),
+    kernels=native_kernels(__package__, "argmax"),
     differentiable=False,
 )
 _loss = Op(
@@ -70,7 +66,7 @@ _loss = Op(
     check=_check_loss,
     allocate=_allocate_loss,
     reference=reference.upsample_cross_entropy,
-    kernels=_kernels("loss"),
+    kernels=native_kernels(__package__, "loss"),
     extras=2,
 )
 

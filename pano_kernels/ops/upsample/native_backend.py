@@ -1,23 +1,12 @@
 """Runs the output ops on the C++ or CUDA kernels, which take the same arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pano_kernels.ops import native
-
-# run(kernel's name, the tensor that it fills, *arguments)
-Run = Callable[..., None]
-
-
-def _on_cpu(kernel: str, result: Tensor, *arguments: Any) -> None:
-    native.run_on_cpu(kernel, [result], *arguments)
-
-
-def _on_gpu(kernel: str, result: Tensor, *arguments: Any) -> None:
-    getattr(native.module("cuda"), kernel)(*arguments, native.queue(result))
 
 
 def _resize(logits: Tensor, size: Sequence[int], align_corners: bool) -> tuple[Any, ...]:
@@ -26,16 +15,18 @@ def _resize(logits: Tensor, size: Sequence[int], align_corners: bool) -> tuple[A
 
 
 class _Argmax(NamedTuple):
-    run: Run
+    run: native.Run
 
     def forward(
         self, labels: Tensor, logits: Tensor, size: Sequence[int], align_corners: bool
     ) -> None:
-        self.run("upsample_argmax", labels, _resize(logits, size, align_corners), labels.data_ptr())
+        self.run(
+            "upsample_argmax", [labels], _resize(logits, size, align_corners), labels.data_ptr()
+        )
 
 
 class _Loss(NamedTuple):
-    run: Run
+    run: native.Run
     columns_a_sum: int  # how many output columns share an entry of the kernel's partial sums
 
     def _call(
@@ -46,9 +37,8 @@ class _Loss(NamedTuple):
             target.contiguous(),
             None if weight is None else weight.float().contiguous(),
         )
-        weights = 0 if weight is None else weight.data_ptr()
-        loss = target.data_ptr(), weights, ignore_index, log_sums.data_ptr()
-        self.run(kernel, result, _resize(logits, target.shape[1:], align_corners), loss, *extra)
+        loss = target.data_ptr(), native.address(weight), ignore_index, log_sums.data_ptr()
+        self.run(kernel, [result], _resize(logits, target.shape[1:], align_corners), loss, *extra)
 
     def forward(
         self, loss: Tensor, total_weight: Tensor, log_sums: Tensor, logits: Tensor, *others: Any
@@ -68,5 +58,5 @@ class _Loss(NamedTuple):
         self._call("upsample_loss_backward", gradients[0], extra, *others)
 
 
-cpu_argmax, cuda_argmax = _Argmax(_on_cpu), _Argmax(_on_gpu)
-cpu_loss, cuda_loss = _Loss(_on_cpu, 2**22), _Loss(_on_gpu, 256)
+cpu_argmax, cuda_argmax = _Argmax(native.run_on_cpu), _Argmax(native.run_on_gpu)
+cpu_loss, cuda_loss = _Loss(native.run_on_cpu, 2**22), _Loss(native.run_on_gpu, 256)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, suffix: str = "") -> Iterator[Path]:
     """Yield a path to write, which becomes `path` only if the block succeeds."""
-    temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
+    temporary = path.with_name(f".{secrets.token_hex(8)}.partial{suffix}")
     try:
         yield temporary
         temporary.replace(path)

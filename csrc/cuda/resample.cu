@@ -1,0 +1,74 @@
+#include "cuda/launch.h"
+#include "cuda/resample.cuh"
+
+#define PANO_FOR_SIZE(kernel, dtype)               \
+  (bytes_of(dtype) == 1   ? kernel<unsigned char>  \
+   : bytes_of(dtype) == 2 ? kernel<unsigned short> \
+   : bytes_of(dtype) == 4 ? kernel<unsigned>       \
+                          : kernel<unsigned long long>)
+
+namespace pano {
+namespace cuda {
+namespace {
+
+PixelGrid grid_for(const View& output, Index pixels, int channels) {
+  PixelGrid grid = {};
+  while (output.stride[1] == 1 && grid.spread_bits < 5 &&
+         kChannelsAtOnce << grid.spread_bits < channels) {
+    ++grid.spread_bits;
+  }
+  grid.strips = unsigned(blocks_of(pixels << grid.spread_bits, kThreads));
+  return grid;
+}
+
+void launch_stitch(const char* name, void (*kernel)(StitchWork), const Stitch& stitch,
+                   const View& output, Index unseen, Queue queue) {
+  const StitchWork work = {stitch, grid_for(output, stitch.table.pixels, stitch.channels), output,
+                           unseen};
+  launch(name, kernel, stitch.batch * work.grid.strips, work, queue);
+}
+
+}  // namespace
+
+void remap_forward(const Remap& r, const View& output, Queue queue) {
+  const RemapWork work = {r, grid_for(output, r.pixels, r.channels), output, RemapGradients()};
+  const DType dtype = output.dtype;
+  launch("remap",
+         r.nearest         ? PANO_FOR_SIZE(remap_nearest_kernel, dtype)
+         : dtype == kUInt8 ? remap_bilinear_kernel<unsigned char>
+                           : PANO_FOR_DTYPE(remap_bilinear_kernel, dtype),
+         r.batch * work.grid.strips, work, queue);
+}
+
+void remap_backward(const Remap& r, const View& upstream, const RemapGradients& gradients,
+                    Queue queue) {
+  const RemapWork work = {r, grid_for(upstream, r.pixels, r.channels), upstream, gradients};
+  if (gradients.image.data)
+    launch("remap_scatter", remap_scatter_kernel, r.batch * work.grid.strips, work, queue);
+  if (gradients.coords) {
+    launch("remap_slopes", remap_slopes_kernel, (r.coords_step ? r.batch : 1) * work.grid.strips,
+           work, queue);
+  }
+}
+
+void stitch_forward(const Stitch& stitch, const View& output, Queue queue) {
+  launch_stitch("stitch",
+                stitch.affine              ? stitch_kernel<unsigned char, float>
+                : output.dtype == kUInt8   ? stitch_kernel<unsigned char, unsigned char>
+                : output.dtype == kFloat32 ? stitch_kernel<float, float>
+                : output.dtype == kFloat16 ? stitch_kernel<Float16, Float16>
+                                           : stitch_kernel<BFloat16, BFloat16>,
+                stitch, output, 0, queue);
+}
+
+void stitch_backward(const Stitch& stitch, const View& upstream, Queue queue) {
+  launch_stitch("stitch_scatter", stitch_scatter_kernel, stitch, upstream, 0, queue);
+}
+
+void stitch_labels(const Stitch& stitch, Index unseen, const View& output, Queue queue) {
+  launch_stitch("stitch_labels", PANO_FOR_SIZE(stitch_labels_kernel, output.dtype), stitch, output,
+                unseen, queue);
+}
+
+}  // namespace cuda
+}  // namespace pano

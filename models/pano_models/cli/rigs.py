@@ -1,0 +1,118 @@
+"""From the command's rig options to a Stitcher, and the picture that checks a rig."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from pano_kernels.geometry import Camera, Rig, Stitcher
+from pano_kernels.geometry.calibration import MissingOption
+from pano_kernels.geometry.panoramas import PANORAMAS
+from pano_models.cli.options import RigOptions, parse_size
+from pano_models.labels import Classes
+
+_FLAGS = {"model": "--lens", "size_hw": "--calibrated-size HxW", "cameras": "--cameras"}
+_USUAL_SIZES = {"cylinder": "400x2048", "equirectangular": "1024x2048"}
+
+
+def _load(options: RigOptions) -> Rig:
+    if options.rig is None:
+        raise ValueError("--rig must name the calibration file")
+    size, names = options.calibrated_size, options.cameras
+    try:
+        return Rig.load(
+            options.rig,
+            model=options.lens,
+            size_hw=parse_size("--calibrated-size", size) if size else None,
+            cameras=[name.strip() for name in names.split(",")] if names else None,
+            rectified=options.rectified,
+        )
+    except MissingOption as error:
+        raise ValueError(f"{error.args[0]} with {_FLAGS[error.args[1]]}") from None
+
+
+class Stitching:
+    def __init__(self, options: RigOptions, device: torch.device) -> None:
+        self.rig, self._options, self._device = _load(options), options, device
+        height, width = parse_size("--size", options.size or _USUAL_SIZES[options.projection])
+        self.target = PANORAMAS[options.projection](
+            width, height, fov_deg=options.fov, yaw_deg=options.yaw, elevation_deg=options.elevation
+        )
+        self._for_sizes = functools.lru_cache(1)(self._build)
+        if not options.rescale:  # Wrong options then fail once, not for every frame.
+            self._for_sizes(tuple(camera.size_hw for camera in self.rig.cameras))
+
+    def _build(self, sizes: Sequence[Sequence[int]]) -> Stitcher:
+        options, cameras = self._options, self.rig.cameras
+        changed = {each.name: size for each, size in zip(cameras, sizes) if size != each.size_hw}
+        if changed and not options.rescale:
+            name, (height, width) = next(iter(changed.items()))
+            raise ValueError(
+                "the frame of {} is {}x{}, but its calibration is for {}x{}; add --rescale if the "
+                "frames were "
+                "resized, not cropped, or --rectified if they were rectified".format(
+                    name, height, width, *self.rig[name].size_hw
+                )
+            )
+        return Stitcher(
+            self.rig.resized(changed),
+            self.target,
+            blend=options.blend,
+            antialias=options.antialias,
+            distance=options.distance,
+            match_exposure=options.match_exposure,
+        ).to(self._device)
+
+    def stitcher_for(self, frames: Sequence[Tensor]) -> Stitcher:
+        return self._for_sizes(tuple(tuple(frame.shape[2:]) for frame in frames))
+
+    def outlined(self, panorama: Image.Image, stitcher: Stitcher) -> Image.Image:
+        """The panorama with the edge of what each camera sees, and its name."""
+        pixels, names = np.array(panorama), []
+        colours, centre = Classes.numbered(len(self.rig)).palette, self.rig.centre.tolist()
+        for index, (camera, colour) in enumerate(zip(stitcher.sources, colours)):
+            assert isinstance(camera, Camera)
+            try:
+                alone = Stitcher(
+                    camera,
+                    self.target,
+                    antialias=False,
+                    distance=self._options.distance,
+                    centre=centre,
+                )
+            except ValueError:
+                names.append((f"{camera.name} is not in view", (0, 20 * index), colour))
+                continue
+            seen = alone.valid.numpy()
+            padded = np.pad(
+                np.pad(seen, ((2, 2), (0, 0))),
+                ((0, 0), (2, 2)),
+                "wrap" if self.target.wraps else "constant",
+            )
+            inner = padded[:-4, 2:-2] & padded[4:, 2:-2] & padded[2:-2, :-4] & padded[2:-2, 4:]
+            pixels[seen & ~inner] = colour
+            axis = self.target.project(camera.camera_to_rig[:3, 2])[0].numpy()
+            places = np.argwhere(seen)[:, ::-1]
+            names.append(
+                (camera.name, tuple(places[np.abs(places - axis).sum(1).argmin()]), colour)
+            )
+        picture = Image.fromarray(pixels)
+        draw, font = ImageDraw.Draw(picture), ImageFont.load_default(max(12, picture.width // 100))
+        for name, (x, y), colour in names:
+            *_, width, height = draw.textbbox((0, 0), name, font)
+            corner = (
+                max(0, min(x - width / 2, picture.width - width)),
+                max(0, min(y - height / 2, picture.height - height)),
+            )
+            draw.text(
+                corner,
+                name,
+                "white",
+                font,
+                stroke_width=2,
+                stroke_fill=tuple(each // 2 for each in colour),
+            )
+        return picture

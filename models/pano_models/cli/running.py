@@ -1,0 +1,93 @@
+"""Feeds each job's frames to a subcommand, with a progress bar, and guards what is in the way."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from pano_models import pictures, videos
+from pano_models.cli.jobs import Job
+
+Instants = Iterator[list[Tensor]]  # each a uint8 [1, 3, H, W] for each source
+Work = Callable[[Job, Instants, float], None]  # the last argument is a video's frames a second
+
+
+def refuse_to_overwrite(jobs: Sequence[Job], results: Iterable[Path]) -> None:
+    sources = {path.resolve() for job in jobs for path in job.sources}
+    for path in filter(Path.exists, results):
+        kind = videos if videos.is_video(path) else pictures
+        if path.resolve() in sources or not kind.was_written_by_us(path):
+            raise ValueError(f"{path} exists, and is no earlier result; choose another --out")
+
+
+def _picture(path: Path, job: Job) -> Tensor:
+    try:
+        return pictures.as_batch(pictures.read_rgb(path))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}" if len(job.sources) > 1 else error) from None
+
+
+def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -> None:
+    clips = [videos.Video(path) for path in job.sources]
+    for path, clip in zip(job.sources, clips):
+        if abs(clip.fps - clips[0].fps) > 0.005 * clip.fps:
+            raise ValueError(
+                f"{path} has {clip.fps:g} frames a second, and {job.sources[0]} {clips[0].fps:g}"
+            )
+    streams = [iter(clip) for clip in clips]
+
+    def instants() -> Instants:
+        total = min(clip.stated_frames for clip in clips) or None
+        for frames in progress.track(zip(*streams), total, description="Frames"):
+            yield [pictures.as_batch(frame).to(device) for frame in frames]
+        if not all(clip.frames_read for clip in clips):
+            raise ValueError("there is no frame that can be read")
+
+    work(job, instants(), clips[0].fps)
+    done = min(clip.frames_read for clip in clips)
+    longer = [
+        clip.frames_read > done or next(stream, None) is not None
+        for clip, stream in zip(clips, streams)
+    ]
+    for path, clip, goes_on in zip(job.sources, clips, longer):
+        if not goes_on and clip.was_cut_short:
+            raise ValueError(
+                f"{path.name} breaks off after {done} of {clip.stated_frames} frames; the results "
+                "end there"
+            )
+    if any(longer):
+        print(
+            f"pano: {job.sources[longer.index(False)]} ends first, after {done} frames, and so do "
+            "the results",
+            file=sys.stderr,
+        )
+
+
+def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str) -> None:
+    """Do every job that can be done, and exit with an error if any could not."""
+    failures = 0
+    with Progress(console=Console(stderr=True)) as progress:
+        for job in progress.track(jobs, description=description):
+            try:
+                if job.is_video:
+                    _do_videos(job, work, device, progress)
+                else:
+                    work(job, iter([[_picture(path, job).to(device) for path in job.sources]]), 0)
+            except (OSError, ValueError, torch.OutOfMemoryError) as error:
+                cause = (
+                    "out of GPU memory; lower --max-pixels"
+                    if isinstance(error, RuntimeError)
+                    else error
+                )
+                print(
+                    f"pano: {job.sources[0] if len(job.sources) == 1 else job.name}: {cause}",
+                    file=sys.stderr,
+                )
+                failures += 1
+    if failures:
+        kind = "inputs" if any(job.is_video for job in jobs) else "pictures"
+        sys.exit(f"pano: {failures} of {len(jobs)} {kind} failed")

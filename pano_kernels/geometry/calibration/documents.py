@@ -1,0 +1,154 @@
+"""Turns JSON, YAML, OpenCV's XML and ROS's INI into dicts and lists, and reads their numbers."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import numpy.typing as npt
+import yaml
+
+MAX_BYTES = 16 * 2**20
+MAX_YAML_BYTES = 2 * 2**20  # Its parser reads about 100 kB a second.
+_MOST_NUMBERS = 32
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Starts the message of a ValueError with where it arose."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (f"{place}: {error.args[0]}", *error.args[1:])
+        raise
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if str(key) in result:
+            raise ValueError(f"{key!r} is given twice")
+        result[str(key)] = value
+    return result
+
+
+class _Loader(yaml.BaseLoader):
+    """Keeps values as text and ignores tags, so `1e-5` and `!!opencv-matrix` are no trouble."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return _unique((key.value, self.construct_object(value, deep)) for key, value in node.value)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # A few aliases can stand for gigabytes.
+            self.aliases = getattr(self, "aliases", 0) + 1
+            if self.aliases > _MOST_NUMBERS:
+                raise ValueError(f"it has more than {_MOST_NUMBERS} YAML aliases")
+        return super().compose_node(parent, index)
+
+
+def _from_xml(element: ElementTree.Element) -> Any:
+    if not len(element):
+        return (element.text or "").strip().strip('"')
+    if element[0].tag == "_":
+        return [_from_xml(child) for child in element]
+    return _unique((child.tag, _from_xml(child)) for child in element)
+
+
+def _from_ini(text: str) -> dict[str, Any]:
+    """A line of words names the numbers on the lines below it."""
+    pairs: list[tuple[str, Any]] = []
+    for line in filter(None, (re.split("[#;]", each)[0].strip() for each in text.splitlines())):
+        if line.startswith("["):
+            pairs += (
+                [] if line in ("[image]", "[externals]") else [("camera_name", line.strip("[]"))]
+            )
+        elif line[0].isalpha() or not pairs or not isinstance(pairs[-1][1], list):
+            pairs.append((line, []))
+        else:
+            pairs[-1][1].append(line)
+    return _unique(pairs)
+
+
+def read(path: Path) -> Any:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
+    try:
+        text = data.decode("utf-8-sig")
+        start = text.lstrip()[:1]
+        if start == "<":
+            return _from_xml(ElementTree.fromstring(text.lstrip()))
+        if "[image]" in map(str.strip, text.splitlines()):
+            return _from_ini(text)
+        if start in ("{", "["):
+            return json.loads(text, object_pairs_hook=_unique)
+        if len(data) > MAX_YAML_BYTES:
+            raise ValueError(f"it is YAML, and larger than {MAX_YAML_BYTES >> 20} MB")
+        # OpenCV's first line is not YAML, and a ROS topic's dump repeats its message.
+        return next(
+            yaml.load_all(re.sub(r"^%YAML.*", "", text, count=1, flags=re.M), _Loader), None
+        )
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text; save it as that") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except (yaml.YAMLError, ElementTree.ParseError, json.JSONDecodeError) as error:
+        raise ValueError(f"it cannot be parsed: {' '.join(str(error).split())}") from None
+
+
+def get(mapping: Any, key: str) -> Any:
+    if not isinstance(mapping, dict) or mapping.get(key) is None:
+        raise ValueError(f"{key} is missing")
+    return mapping[key]
+
+
+def _words(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, list) and depth < 3:
+        for each in value:
+            yield from _words(each, depth + 1)
+    else:
+        yield from value.split() if isinstance(value, str) else [value]
+
+
+def numbers(mapping: Any, key: str, *shape: int) -> npt.NDArray[np.float64]:
+    """A list, rows, text with spaces or a matrix with `data`, in that shape or else flat."""
+    value, found = get(mapping, key), []
+    for word in _words(value.get("data") if isinstance(value, dict) else value):
+        try:
+            number = math.nan if isinstance(word, bool) else float(word)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not math.isfinite(number):
+            shown = (
+                repr(word)[:40] if isinstance(word, str | int | float | None) else "a nested value"
+            )
+            raise ValueError(f"{key} must hold numbers, but has {shown}")
+        found.append(number)
+        if len(found) > _MOST_NUMBERS:
+            raise ValueError(f"{key} has more than {_MOST_NUMBERS} numbers")
+    if isinstance(value, dict) and "rows" in value and "cols" in value:
+        # A comma for a decimal point would otherwise pass for more coefficients.
+        stated = whole(value, "rows") * whole(value, "cols")
+        if stated != len(found):
+            raise ValueError(f"{key} should have {stated} numbers, but has {len(found)}")
+    if shape and len(found) != math.prod(shape):
+        raise ValueError(f"{key} needs {math.prod(shape)} numbers, but has {len(found)}")
+    return np.array(found).reshape(shape or -1)
+
+
+def whole(mapping: Any, key: str, index: int = 0, count: int = 1) -> int:
+    """The whole number at `key`, or one of `count` there."""
+    value = numbers(mapping, key, count)[index]
+    if value != int(value):
+        raise ValueError(f"{key} must be a whole number, got {value}")
+    return int(value)
+
+
+def width_and_height(mapping: Any, key: str) -> dict[str, int]:
+    return {"width": whole(mapping, key, 0, 2), "height": whole(mapping, key, 1, 2)}

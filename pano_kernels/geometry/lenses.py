@@ -1,0 +1,184 @@
+"""OpenCV's two lens models, between rays in camera axes and the plane that K turns into pixels.
+
+Past some angle a lens's polynomial folds back, and would show rays from outside as ghosts inside
+the picture. A lens's `field` ends there.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.polynomial import Polynomial
+from torch import Tensor
+
+_KNOTS = 4096
+_NEWTON_STEPS = 40
+
+
+def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    """With the constant term first."""
+    *lower, highest = map(float, np.polynomial.polynomial.polytrim(coefficients))
+    total = torch.full_like(x, highest)
+    for coefficient in reversed(lower):
+        total = total * x + coefficient
+    return total
+
+
+def _derivative(coefficients: Sequence[float]) -> list[float]:
+    return [power * each for power, each in enumerate(coefficients)][1:]
+
+
+def _first_zero(*polynomials: Polynomial) -> float:
+    # Through the reversed polynomial, whose leading term is 1 however small the others are.
+    roots = np.concatenate([np.roots(each.coef) for each in polynomials])
+    real = roots.real[(abs(roots.imag) <= 1e-9 * np.abs(roots)) & (roots.real > 1e-12)]
+    return 1 / real.max() if len(real) else math.inf
+
+
+class Lens(abc.ABC):
+    field: float  # radians from the axis
+
+    @abc.abstractmethod
+    def project(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rays' places on the plane, and whether they lie in the field."""
+
+    @abc.abstractmethod
+    def unproject(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The places' rays at any length, and whether they exist."""
+
+    @abc.abstractmethod
+    def _radius(self, angle: Tensor) -> Tensor:
+        """How far from the centre a ray lands, without tangential distortion."""
+
+    @functools.cached_property
+    def _knots(self) -> tuple[Tensor, Tensor]:
+        angles = torch.linspace(0, self.field * (1 - 1e-7), _KNOTS, dtype=torch.float64)
+        return angles, self._radius(angles)
+
+    def _rough_angle(self, radius: Tensor) -> Tensor:
+        """Where Newton's method starts: on the right side of the fold, and close."""
+        angles, radii = (each.to(radius) for each in self._knots)
+        knot = torch.searchsorted(radii, radius.detach().contiguous()).clamp(1, _KNOTS - 1)
+        part = (radius.detach() - radii[knot - 1]) / (radii[knot] - radii[knot - 1])
+        return torch.lerp(angles[knot - 1], angles[knot], part.nan_to_num().clamp(0, 0.999))
+
+
+def _tolerance(radius: Tensor) -> Tensor:
+    return (1 + radius) * (64 * torch.finfo(radius.dtype).eps)
+
+
+def _settled(error: Tensor, previous: Tensor | None, tolerance: Tensor) -> bool:
+    """Whether every place is either exact or has stopped getting closer."""
+    return previous is not None and not ((error > tolerance) & (error < 0.9 * previous)).any()
+
+
+class Brown(Lens):
+    """A pinhole with k1, k2, p1, p2, k3, k4, k5, k6."""
+
+    def __init__(self, coefficients: Sequence[float], max_angle: float) -> None:
+        if len(coefficients) in (3, 6, 7) or any(coefficients[8:]):
+            raise ValueError(
+                "a pinhole's distortion is k1 k2 [p1 p2 [k3 [k4 k5 k6]]], without thin-prism or "
+                f"tilt terms; got {len(coefficients)} coefficients"
+            )
+        k1, k2, self.p1, self.p2, k3, k4, k5, k6 = [*coefficients, *[0.0] * 8][:8]
+        self.above, self.below = (1.0, k1, k2, k3), (1.0, k4, k5, k6)
+        self.distorts = any(coefficients)
+        # The map is one-to-one while it stretches, along the radius and across it, by more than
+        # the tangential terms can take away.
+        r = Polynomial([0, 1])
+        above, below = Polynomial(self.above)(r**2), Polynomial(self.below)(r**2)
+        tangential = 6 * math.hypot(self.p1, self.p2) * r * below
+        along = (r * above).deriv() * below - r * above * below.deriv() - tangential * below
+        self.field = min(max_angle, math.atan(_first_zero(along, above - tangential, below)))
+
+    def _scale(self, square: Tensor) -> Tensor:
+        return _horner(self.above, square) / _horner(self.below, square)
+
+    def _radius(self, angle: Tensor) -> Tensor:
+        return angle.tan() * self._scale(angle.tan().square())
+
+    def _distort(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        square = a * a + b * b
+        scale = self._scale(square) + 2 * (self.p1 * b + self.p2 * a)
+        return a * scale + self.p2 * square, b * scale + self.p1 * square
+
+    def _in_field(self, a: Tensor, b: Tensor) -> Tensor:
+        return a * a + b * b < math.tan(self.field) ** 2
+
+    def project(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        depth = torch.where(z > 0, z, 1)
+        a, b = x / depth, y / depth
+        return *(self._distort(a, b) if self.distorts else (a, b)), (z > 0) & self._in_field(a, b)
+
+    def unproject(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        if not self.distorts:
+            return u, v, torch.ones_like(u), self._in_field(u, v)
+        radius = torch.hypot(u, v).detach()
+        start = self._rough_angle(radius).tan() / radius.clamp(min=1e-30)
+        # Near the fold the first step would be wild, so it starts a little inside.
+        start = start.minimum(0.98 * math.tan(self.field) / radius)
+        a, b, previous = u * start, v * start, None
+        for _ in range(_NEWTON_STEPS):
+            miss_u, miss_v = (now - wanted for now, wanted in zip(self._distort(a, b), (u, v)))
+            error = torch.hypot(miss_u, miss_v)
+            if _settled(error, previous, _tolerance(radius)):
+                break
+            (step_a, step_b), previous = self._newton_step(a, b, miss_u, miss_v), error
+            a, b = a - step_a, b - step_b
+        return a, b, torch.ones_like(a), (error <= _tolerance(radius)) & self._in_field(a, b)
+
+    def _newton_step(
+        self, a: Tensor, b: Tensor, miss_u: Tensor, miss_v: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        square = a * a + b * b
+        scale = self._scale(square)
+        slopes = [_horner(_derivative(each), square) for each in (self.above, self.below)]
+        slope = 2 * (slopes[0] - scale * slopes[1]) / _horner(self.below, square)
+        uu = scale + slope * a * a + 2 * self.p1 * b + 6 * self.p2 * a
+        vv = scale + slope * b * b + 6 * self.p1 * b + 2 * self.p2 * a
+        uv = slope * a * b + 2 * (self.p1 * a + self.p2 * b)
+        determinant = uu * vv - uv * uv
+        return (vv * miss_u - uv * miss_v) / determinant, (uu * miss_v - uv * miss_u) / determinant
+
+
+class Equidistant(Lens):
+    """A fisheye that puts angle θ at θ (1 + k1 θ² + k2 θ⁴ + k3 θ⁶ + k4 θ⁸), past 90° too."""
+
+    def __init__(self, coefficients: Sequence[float], max_angle: float) -> None:
+        if any(coefficients[4:]):
+            raise ValueError(
+                f"a fisheye's distortion is k1 k2 k3 k4; got {len(coefficients)} coefficients"
+            )
+        self.terms = (1.0, *coefficients[:4])
+        self.slopes = [(2 * power + 1) * each for power, each in enumerate(self.terms)]
+        self.field = min(max_angle, math.pi, math.sqrt(_first_zero(Polynomial(self.slopes))))
+
+    def _radius(self, angle: Tensor) -> Tensor:
+        return angle * _horner(self.terms, angle * angle)
+
+    def project(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        on_axis = (x == 0) & (y == 0)
+        outward = torch.hypot(torch.where(on_axis, 1, x), y)
+        angle = torch.atan2(outward, z)
+        scale = torch.where(on_axis, 1 / torch.where(z > 0, z, 1), self._radius(angle) / outward)
+        return x * scale, y * scale, torch.where(on_axis, z > 0, angle < self.field)
+
+    def unproject(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        radius = (u * u + v * v).clamp(min=1e-30).sqrt()
+        angle, previous = self._rough_angle(radius), None
+        for _ in range(_NEWTON_STEPS):
+            miss = self._radius(angle) - radius
+            if _settled(miss.abs(), previous, _tolerance(radius)):
+                break
+            step, previous = miss / _horner(self.slopes, angle * angle), miss.abs()
+            angle = (angle - step).clamp(0, self.field)
+        scale = angle.sin() / radius
+        exists = (miss.abs() <= _tolerance(radius)) & (angle < self.field)
+        return u * scale, v * scale, angle.cos(), exists
+
+
+LENSES: dict[str, type[Brown] | type[Equidistant]] = {"pinhole": Brown, "fisheye": Equidistant}

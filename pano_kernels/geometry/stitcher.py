@@ -1,0 +1,213 @@
+"""The module that renders one projection from others."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pano_kernels.geometry import mapping
+from pano_kernels.geometry.camera import Camera
+from pano_kernels.geometry.exposure import Exposure
+from pano_kernels.geometry.projection import UNSEEN, Projection
+from pano_kernels.geometry.rig import Rig
+from pano_kernels.ops import tensors
+from pano_kernels.ops.stitch import Table, stitch, stitch_labels
+
+Frames = Sequence[Tensor] | Mapping[str, Tensor] | Tensor
+
+
+class Stitcher(nn.Module):
+    """Renders `target` from a rig, a camera or a panorama, through a table that is computed once.
+
+    Args:
+        blend: "feather" fades between cameras over `feather_deg`. With "none", the camera whose
+            axis is nearest owns each pixel.
+        antialias: Average all of a pixel's footprint, where the target is the coarser.
+        distance: The scene's distance in metres from `centre`, for parallax. None is infinity.
+        centre: The viewpoint in rig axes. By default a target camera's own, or the rig's centre.
+        match_exposure: Give each camera a gain, in each frame, that levels the overlaps.
+        mean, std: For each channel. With both, the result is float (picture − mean) / std, where
+            uint8 frames count from 0 to 1.
+
+    Attributes:
+        valid: bool [h, w], true where a source sees the pixel.
+        owner: uint8 [h, w], the source that counts most there, or 255.
+    """
+
+    valid: Tensor
+    owner: Tensor
+    starts: Tensor
+    cameras: Tensor
+    samples: Tensor
+    affine: Tensor | None
+
+    def __init__(
+        self,
+        source: Rig | Projection,
+        target: Projection,
+        *,
+        blend: str = "feather",
+        antialias: bool = True,
+        distance: float | None = None,
+        centre: Sequence[float] | None = None,
+        feather_deg: float = 4.0,
+        match_exposure: bool = False,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(source, Rig | Projection) or not isinstance(target, Projection):
+            raise TypeError(
+                "Stitcher: source must be a Rig, Camera or panorama, and target a Camera or "
+                f"panorama; got {type(source).__name__} and {type(target).__name__}"
+            )
+        if blend not in ("feather", "none"):
+            raise ValueError(f'Stitcher: blend must be "feather" or "none", got {blend!r}')
+        if not 0 <= feather_deg <= 180:
+            raise ValueError(f"Stitcher: feather_deg must be from 0 to 180, got {feather_deg}")
+        self.target = target
+        device = torch.get_default_device()
+        with torch.device("cpu"):
+            self.sources: Sequence[Projection] = (
+                mapping.without_rims(source) if isinstance(source, Rig) else [source]
+            )
+            affine = _affine(mean, std)
+            scene = _scene(self.sources, target, distance, centre)
+            sights, owner = mapping.trace(self.sources, target, scene, antialias)
+            if not any(len(sight.pixels) for sight in sights):
+                raise ValueError(
+                    "Stitcher: no source sees any of the target; check the poses and fields of view"
+                )
+            if blend == "feather" and len(sights) > 1:
+                weights = mapping.feathered(sights, owner, target, feather_deg)
+                owner = mapping.heaviest(sights, weights, target)
+            else:
+                weights = [
+                    (owner.flatten()[each.pixels] == i).float() for i, each in enumerate(sights)
+                ]
+            table = Table.pack(mapping.fields(sights, weights, target), self.sources[0].wraps)
+            self.exposure = Exposure(sights) if match_exposure else None
+        self._table_facts = table[3:]
+        buffers: dict[str, Any] = {"valid": owner != UNSEEN, "owner": owner, "affine": affine}
+        for name, value in {**buffers, **dict(zip(Table._fields[:3], table))}.items():
+            self.register_buffer(name, value, persistent=False)
+        self.to(device)
+
+    @property
+    def table(self) -> Table:
+        return Table(self.starts, self.cameras, self.samples, *self._table_facts)
+
+    def forward(self, frames: Frames) -> Tensor:
+        """[B, C, h, w] from one uint8 or float [B, C, H, W] for each source, in order or by name.
+
+        The result has the frames' type, and the first one's memory format. Unseen pixels are black.
+        """
+        frames = self._in_order(frames, "B, C, H, W")
+        gains = None if self.exposure is None else self.exposure(frames)
+        if gains is not None and gains.requires_grad:
+            frames = [
+                each * gain.to(each.dtype).view(-1, 1, 1, 1) for each, gain in zip(frames, gains.T)
+            ]
+            gains = None
+        if self.affine is None:
+            return stitch(frames, self.table, gains)
+        if frames[0].shape[1] != self.affine.shape[1]:
+            raise ValueError(
+                f"Stitcher: mean and std are for {self.affine.shape[1]} channels, got "
+                f"{frames[0].shape[1]}"
+            )
+        if frames[0].dtype == torch.uint8:
+            return stitch(frames, self.table, gains, self.affine)
+        picture, (factor, term) = stitch(frames, self.table, gains), self.affine[..., None, None]
+        return (picture * (255 * factor) + term).to(picture.dtype)
+
+    def labels(self, label_maps: Frames) -> Tensor:
+        """[B, h, w] from one integer [B, H, W] for each source: its owner's label, or 255."""
+        maps = [each[:, None] for each in self._in_order(label_maps, "B, H, W")]
+        return stitch_labels(maps, self.table, UNSEEN)
+
+    def labels_from_scores(self, scores: Frames) -> Tensor:
+        """int64 [B, h, w]: the best class in the blend of each source's [B, C, H, W], or 255."""
+        return self.mask(stitch(self._in_order(scores, "B, C, H, W"), self.table).max(1).indices)
+
+    def mask(self, labels: Tensor) -> Tensor:
+        """Labels [..., h, w] that were predicted on the stitched picture, with 255 where unseen."""
+        if labels.shape[-2:] != self.valid.shape:
+            raise ValueError(
+                f"Stitcher: labels must end in {list(self.valid.shape)}, got shape "
+                f"{list(labels.shape)}"
+            )
+        return labels.masked_fill(~self.valid, UNSEEN)
+
+    def _in_order(self, frames: Frames, layout: str) -> list[Tensor]:
+        names = [getattr(source, "name", "the panorama") for source in self.sources]
+        if isinstance(frames, Mapping):
+            if missing := [name for name in names if name not in frames]:
+                raise ValueError(f"Stitcher: there is no frame for {', '.join(missing)}")
+            frames = [frames[name] for name in names]
+        ordered = [frames] if isinstance(frames, Tensor) else list(frames)
+        if len(ordered) != len(names):
+            raise ValueError(
+                f"Stitcher: needs a list with a frame for each of {', '.join(names)}; got "
+                f"{len(ordered)}"
+            )
+        for name, source, frame in zip(names, self.sources, ordered):
+            tensors.check_axes("Stitcher", f"the frame of {name}", frame, layout)
+            if frame.shape[-2] != source.height or frame.shape[-1] != source.width:
+                raise ValueError(_size_mismatch(name, source, frame))
+        return ordered
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Moves the table, but never casts it: `half()` would put samples whole pixels off."""
+
+        def keeping_type(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        return super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call]
+
+
+def _size_mismatch(name: str, source: Projection, frame: Tensor) -> str:
+    height, width = frame.shape[-2:]
+    if frame.dim() == 4 and frame.shape[1:3] == source.size_hw:
+        return f"Stitcher: the frame of {name} is [B, H, W, C]; pass frame.permute(0, 3, 1, 2)"
+    remedy = f"rig.resized(({height}, {width}))" if isinstance(source, Camera) else "that size"
+    return (
+        f"Stitcher: the frame of {name} is {height}x{width}, but its calibration is for "
+        f"{source.height}x{source.width}; if the frames were resized, not cropped, rescale the "
+        f"calibration by building the Stitcher with {remedy}"
+    )
+
+
+def _affine(mean: Sequence[float] | None, std: Sequence[float] | None) -> Tensor | None:
+    if mean is None and std is None:
+        return None
+    if mean is None or std is None or len(mean) != len(std) or not all(each > 0 for each in std):
+        raise ValueError(
+            f"Stitcher: needs a mean and a positive std for each channel, got {mean} and {std}"
+        )
+    return torch.tensor(
+        [[1 / 255 / s for s in std], [-m / s for m, s in zip(mean, std)]], dtype=torch.float32
+    )
+
+
+def _scene(
+    sources: Sequence[Projection],
+    target: Projection,
+    distance: float | None,
+    centre: Sequence[float] | None,
+) -> mapping.Scene:
+    if distance is not None and not distance > 0:
+        raise ValueError(f"Stitcher: distance must be positive, in metres, got {distance}")
+    if centre is None:
+        cameras = [
+            each
+            for each in ([target] if isinstance(target, Camera) else sources)
+            if isinstance(each, Camera)
+        ]
+        point = Rig(cameras).centre if cameras else torch.zeros(3, dtype=torch.float64)
+    elif (point := torch.as_tensor(centre, dtype=torch.float64)).shape != (3,):
+        raise ValueError(f"Stitcher: centre must be x, y and z, got {centre}")
+    return mapping.Scene(None if distance == math.inf else distance, point)

@@ -1,0 +1,5 @@
+"""Sampling a picture at given pixel coordinates."""
+
+from pano_kernels.ops.remap.functional import remap
+
+__all__ = ["remap"]
