@@ -13,6 +13,7 @@ _SECTIONS = {
     "Attention": r"(position|encoder|channel|fast)\d",
     "Output ops": r"argmax|loss",
     "Remapping and stitching": r"remap|nearest|rig\d|view",
+    "Regions": r"boundary|regions",
     "Modules, networks and the command": r"",
 }
 

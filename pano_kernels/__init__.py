@@ -8,6 +8,7 @@ from pano_kernels.ops.attention import (
     position_attention_map,
 )
 from pano_kernels.ops.backends import BackendError, backend_status, use_backend
+from pano_kernels.ops.boundary import boundary_strength
 from pano_kernels.ops.deform import deform_conv2d, deform_mlp
 from pano_kernels.ops.remap import remap
 from pano_kernels.ops.upsample import upsample_argmax, upsample_cross_entropy
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "backend_status",
+    "boundary_strength",
     "channel_attention",
     "deform_conv2d",
     "deform_mlp",

@@ -14,6 +14,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pano_kernels as pk
 from pano_kernels.ops import native
+from pano_models import cli
 
 TARGETS = ("reference", "cpu-baseline", "cpu-avx2", "cpu-avx512", "cuda", "triton")
 
@@ -109,3 +110,17 @@ def shared():
     if not folder:
         pytest.skip("set PANO_TEST_DATA to the folder that holds oracle/ and data/")
     return Path(folder)
+
+
+@pytest.fixture
+def pano(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit status and all that it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pano", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        captured = capsys.readouterr()
+        return exit.value.code, f"{captured.out}{captured.err}{exit.value.code or ''}"
+
+    return run

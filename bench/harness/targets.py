@@ -53,6 +53,7 @@ TARGETS = [
     (rf"cpu-{_DEFORM}.*forward", "64 MB", _extra_memory(64)),
     (rf"cpu-{_ATTENTION}.*backward", "2× PyTorch", faster(2)),
     (r"cpu-position32768", "300 MB", _extra_memory(300)),
+    (r"cpu-boundary", "2× PyTorch", faster(2)),
     (r"cpu-argmax", "5× PyTorch", faster(5)),
     (r"cpu-loss.*backward", "3× PyTorch", faster(3)),
     (r"cpu-(remap|nearest|rig\d|view)", "2× OpenCV", faster(2, "opencv.*")),

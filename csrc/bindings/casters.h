@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include "common/deform.h"
+#include "common/lines.h"
 #include "common/resample.h"
 #include "common/upsample.h"
 
@@ -37,6 +38,8 @@ PANO_ARGUMENT(pano::Remap);
 PANO_ARGUMENT(pano::RemapGradients);
 PANO_ARGUMENT(pano::StitchTable);
 PANO_ARGUMENT(pano::Stitch);
+PANO_ARGUMENT(pano::Address<short>);
+PANO_ARGUMENT(pano::Lines);
 
 namespace pano {
 
@@ -123,6 +126,13 @@ inline void from_python(pybind11::handle source, Stitch& s) {
   if (frames.size() > kMostCameras) throw pybind11::value_error("too many cameras");
   for (const pybind11::handle frame : frames) from_python(frame, s.frames[s.cameras++]);
   s.gains = gains.data, s.affine = affine.data;
+}
+
+inline void from_python(pybind11::handle source, Lines& lines) {
+  Address<short> steps;
+  Address<float> table;
+  unpack(source, lines.batch, lines.height, lines.width, steps, table);
+  lines.steps = steps.data, lines.table = table.data;
 }
 
 }  // namespace pano

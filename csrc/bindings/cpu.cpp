@@ -75,4 +75,6 @@ PYBIND11_MODULE(_cpu, module) {
   bind(module, "stitch_forward", &Kernels::stitch_forward);
   bind(module, "stitch_backward", &Kernels::stitch_backward);
   bind(module, "stitch_labels", &Kernels::stitch_labels);
+  bind(module, "boundary_forward", &Kernels::boundary_forward);
+  bind(module, "boundary_backward", &Kernels::boundary_backward);
 }

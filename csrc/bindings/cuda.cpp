@@ -52,4 +52,6 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("stitch_forward", &pano::cuda::stitch_forward, unlocked);
   module.def("stitch_backward", &pano::cuda::stitch_backward, unlocked);
   module.def("stitch_labels", &pano::cuda::stitch_labels, unlocked);
+  module.def("boundary_forward", &pano::cuda::boundary_forward, unlocked);
+  module.def("boundary_backward", &pano::cuda::boundary_backward, unlocked);
 }

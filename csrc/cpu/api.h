@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/deform.h"
+#include "common/lines.h"
 #include "common/resample.h"
 #include "common/upsample.h"
 
@@ -67,6 +68,9 @@ struct Kernels {
   Index (*stitch_forward)(const Stitch&, const View& output, Resources);
   Index (*stitch_backward)(const Stitch&, const View& upstream, Resources);
   Index (*stitch_labels)(const Stitch&, Index unseen, const View& output, Resources);
+  // As in cuda/api.h.
+  Index (*boundary_forward)(const Lines&, Address<float> map, Resources);
+  Index (*boundary_backward)(const Lines&, Address<float> sums, Resources);
 };
 
 // Those that were built and that this CPU has, the widest last.

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which PANO_ISA names.
 #include "cpu/attention_position_backward.h"
 #include "cpu/attention_summaries.h"
+#include "cpu/boundary.h"
 #include "cpu/deform_backward.h"
 #include "cpu/deform_forward.h"
 #include "cpu/stitch.h"
@@ -21,6 +22,8 @@ extern const Kernels table = {deform_forward,
                               remap_backward,
                               stitch_forward,
                               stitch_backward,
-                              stitch_labels};
+                              stitch_labels,
+                              boundary_forward,
+                              boundary_backward};
 
 }  // namespace pano::cpu::PANO_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/deform.h"
+#include "common/lines.h"
 #include "common/resample.h"
 #include "common/upsample.h"
 
@@ -74,6 +75,11 @@ void stitch_backward(const Stitch& stitch, const View& upstream, Queue queue);
 
 // Gives each pixel the nearest label in its heaviest camera, or `unseen`.
 void stitch_labels(const Stitch& stitch, Index unseen, const View& output, Queue queue);
+
+void boundary_forward(const Lines& lines, Address<float> map, Queue queue);
+
+// Adds to `sums` [batch, height, pixels]: a map for the lines that start in each row.
+void boundary_backward(const Lines& lines, Address<float> sums, Queue queue);
 
 }  // namespace cuda
 }  // namespace pano

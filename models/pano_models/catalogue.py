@@ -28,7 +28,7 @@ _ENTRIES = {
     "trans4pass_plus_tiny": _Entry(partial(Trans4PASS, mit.SIZES["b1"], True), {}),
     "trans4pass_plus_small": _Entry(partial(Trans4PASS, mit.SIZES["b2"], True), {}),
     "danet": _Entry(DANet, {"depth": (50, 101), "stride": (16, 8), **_AUX}),
-    "fanet": _Entry(FANet, {"depth": (34, 18), **_AUX}),
+    "fanet": _Entry(FANet, {"depth": (34, 18), "averaged": (False, True), **_AUX}),
     "erfnet": _Entry(ERFNet, _AUX),
     "enet": _Entry(ENet, {}),
     **{
@@ -70,8 +70,9 @@ def create_model(
     Args:
         pretrained_encoder: start the encoder from ImageNet weights. True downloads the usual ones
             from the Hugging Face hub; or give another hub name, a folder or a file.
-        options: `depth` (danet: 50, 101; fanet: 34, 18), `stride` (danet: 16, 8) and `aux`
-            (danet, fanet, erfnet: whether it has the auxiliary head).
+        options: `depth` (danet: 50, 101; fanet: 34, 18), `stride` (danet: 16, 8), `aux`
+            (danet, fanet, erfnet: whether it has the auxiliary head) and `averaged` (fanet:
+            whether its attention suits every picture size; choose it for a new model).
     """
     model = build(name, num_classes, options)
     if pretrained_encoder is not False:

@@ -48,23 +48,30 @@ def open_file(path: Path) -> Image.Image:
         return Image.open(path, formats=_FORMATS)
 
 
-def read_rgb(path: Path) -> Image.Image:
-    """8-bit RGB, turned as its EXIF data say. Raises OSError or ValueError."""
+def read_upright(path: Path) -> Image.Image:
+    """In its own mode, turned as its EXIF data say. Raises OSError or ValueError."""
     try:
         with open_file(path) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(
                     f"it is {file.width}x{file.height}; the limit is {MAX_PIXELS:,} pixels"
                 )
-            picture, is_netpbm = ImageOps.exif_transpose(file), file.format == "PPM"
+            file.load()
+            ImageOps.exif_transpose(file, in_place=True)
+            return file
     except (Image.DecompressionBombError, SyntaxError) as error:
         raise ValueError(str(error)) from error
-    if picture.mode.startswith("I;16") or (picture.mode == "I" and is_netpbm):
+
+
+def read_rgb(path: Path) -> Image.Image:
+    """The same as 8-bit RGB."""
+    picture = read_upright(path)
+    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format == "PPM"):
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     elif picture.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no agreed white; save it with 8 or 16 bits")
     picture.info.pop("transparency", None)
-    return picture.convert("RGB")
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 def overlay(picture: Image.Image, labels: npt.NDArray[np.uint8], classes: Classes) -> Image.Image:

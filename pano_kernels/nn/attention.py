@@ -43,17 +43,23 @@ class ChannelAttention(nn.Module):
 
 
 class FastAttention(nn.Module):
-    """FANet's fast attention, between its normalised 1×1 projections."""
+    """FANet's fast attention, between its normalised 1×1 projections.
 
-    def __init__(self, channels: int, key_channels: int = 32) -> None:
+    As released it sums over all pixels, and so suits only the picture size that it was trained on.
+    `averaged` divides by their number, as the paper does.
+    """
+
+    def __init__(self, channels: int, key_channels: int = 32, *, averaged: bool = False) -> None:
         super().__init__()
+        self.averaged = averaged
         self.query = conv_unit(channels, key_channels, 1)
         self.key = conv_unit(channels, key_channels, 1)
         self.value = conv_unit(channels, channels, 1, nn.LeakyReLU(inplace=True))
         self.output = conv_unit(channels, channels, 1, nn.LeakyReLU(inplace=True))
 
     def forward(self, x: Tensor) -> Tensor:
+        summed = attention.fast_attention(self.query(x), self.key(x), self.value(x))
         attended: Tensor = self.output(
-            attention.fast_attention(self.query(x), self.key(x), self.value(x))
+            summed / (x.shape[2] * x.shape[3]) if self.averaged else summed
         )
         return x + attended

@@ -1,21 +1,7 @@
-import sys
-
 import pytest
 import torch
 
-from pano_models import cli, create_model, save_model
-
-
-@pytest.fixture
-def pano(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pano", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        captured = capsys.readouterr()
-        return exit.value.code, f"{captured.out}{captured.err}{exit.value.code or ''}"
-
-    return run
+from pano_models import create_model, save_model
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pano_models.cli.options import Device, RigOptions, grouped
+from pano_models.cli.options import ClassMapFile, Device, RigOptions, RunOptions, grouped
 
 app = typer.Typer(
     help="Segment 360° imagery.",
@@ -15,6 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+Weights = Annotated[
+    str, typer.Option(help="Our file, a published checkpoint, or a hub SegFormer's folder or name.")
+]
 Inputs = Annotated[
     list[Path] | None,
     typer.Argument(
@@ -67,10 +70,7 @@ def run_stitch(
 def run_segment(
     *,
     inputs: Inputs = None,
-    weights: Annotated[
-        str,
-        typer.Option(help="Our file, a published checkpoint, or a hub SegFormer's folder or name."),
-    ],
+    weights: Weights,
     out: Annotated[Path, typer.Option(help="Where labels/ and overlays/ go.")],
     device: Device = None,
     max_pixels: Annotated[
@@ -87,15 +87,151 @@ def run_segment(
         bool,
         typer.Option("--per-camera", help="Segment each camera of --rig, then stitch the labels."),
     ] = False,
+    uncertainty: Annotated[
+        bool, typer.Option("--uncertainty", help="Also write uncertainty/, from black to white.")
+    ] = False,
     options: RigOptions,
 ) -> None:
     """Write labels and a colour overlay for each picture or video."""
     from pano_models.cli import devices, segment
 
     segment.run(
-        inputs or [], weights, out, devices.choose(device), max_pixels=max_pixels, wrap=wrap,
-        per_camera=per_camera, options=options,
-    )  # fmt: skip
+        inputs or [],
+        weights,
+        out,
+        devices.choose(device),
+        max_pixels=max_pixels,
+        wrap=wrap,
+        per_camera=per_camera,
+        uncertainty=uncertainty,
+        options=options,
+    )
+
+
+@app.command("train")
+@grouped
+def run_train(
+    *,
+    model: Annotated[str | None, typer.Option(help="A network's name, such as fanet.")] = None,
+    recipe: Annotated[
+        str, typer.Option(help="A YAML file, or a shipped recipe's name.")
+    ] = "default",
+    pretrained: Annotated[
+        bool | None, typer.Option(help="Start the encoder from ImageNet weights.")
+    ] = None,
+    classes: Annotated[
+        str | None, typer.Option(help="A set, such as cityscapes, outdoor or indoor.")
+    ] = None,
+    lr: Annotated[float | None, typer.Option(help="The learning rate.")] = None,
+    options: RunOptions,
+) -> None:
+    """Train or fine-tune a model on labelled pictures."""
+    from pano_models.cli import runs
+    from pano_models.training import train
+
+    runs.run(
+        train,
+        recipe,
+        options,
+        {"model": model, "pretrained": pretrained, "classes": classes, "optimiser.lr": lr},
+    )
+
+
+@app.command("adapt")
+@grouped
+def run_adapt(
+    *,
+    target: Annotated[
+        list[str] | None, typer.Option(help="Unlabelled panoramas. May be repeated.")
+    ] = None,
+    recipe: Annotated[
+        str,
+        typer.Option(
+            "--recipe", "--method", help="p2pda, mpa, another shipped recipe or a YAML file."
+        ),
+    ] = "p2pda",
+    modules: Annotated[
+        str | None, typer.Option(help="Only these of the recipe's methods, such as sdam,adam.")
+    ] = None,
+    target_size: Annotated[
+        str | None, typer.Option(metavar="HxW", help="Of the panoramas' samples.")
+    ] = None,
+    options: RunOptions,
+) -> None:
+    """Adapt a trained model to unlabelled panoramas."""
+    from pano_models.adaptation import adapt
+    from pano_models.cli import runs
+
+    chosen = (
+        None if modules is None else [each.strip() for each in modules.lower().split(",") if each]
+    )
+    runs.run(
+        adapt,
+        recipe,
+        options,
+        {"target": target, "modules": chosen, "target_augment.size": target_size},
+    )
+
+
+@app.command("evaluate")
+def run_evaluate(
+    weights: Weights,
+    data: Annotated[
+        list[str], typer.Option(help="Labelled pictures, as DIR or LAYOUT:DIR. May be repeated.")
+    ],
+    split: str = "val",
+    class_map: ClassMapFile = None,
+    classes: Annotated[
+        str | None,
+        typer.Option(help="The set that the model's outputs stand for, if it does not name them."),
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="HxW", help="Resize pictures and labels first.")
+    ] = None,
+    scales: Annotated[
+        str, typer.Option(help="Average the logits over these, such as 0.75,1,1.25.")
+    ] = "1",
+    flip: Annotated[bool, typer.Option("--flip", help="And over their mirror images.")] = False,
+    wrap: Annotated[bool, typer.Option("--wrap", help="Give context across the seam.")] = False,
+    direction_offset: Annotated[
+        float, typer.Option(help="Degrees to turn the eight directions left.")
+    ] = 0,
+    plot: Annotated[
+        Path | None, typer.Option(help="A PNG for the polar plot of the directions.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    device: Device = None,
+) -> None:
+    """Score a model: IoU and accuracy for each class and each of eight directions."""
+    from pano_models.cli import devices, evaluate
+
+    protocol = evaluate.protocol_of(size, scales, flip, wrap, direction_offset)
+    evaluate.run(
+        weights,
+        data,
+        split,
+        protocol,
+        devices.choose(device),
+        classes=classes,
+        class_map=class_map,
+        plot=plot,
+        as_json=as_json,
+    )
+
+
+@app.command("street")
+def run_street(
+    out: Annotated[Path, typer.Option(help="A new folder for pinhole/, panorama/ and rig/.")],
+    scenes: Annotated[
+        int, typer.Option(min=1, help="To train on. A quarter as many more are for validation.")
+    ] = 400,
+    height: Annotated[int, typer.Option(min=8, max=2048, help="Of the pictures.")] = 64,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Render a small synthetic street, with exact labels, to try training and adaptation on."""
+    from pano_models.street import write
+
+    write(out, scenes, height, seed)
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +13,6 @@ import typer
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
 ]
-
-
-def parse_size(name: str, text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d{0,8})[xX×]([1-9]\d{0,8})", text)):
-        raise ValueError(f"{name} must be HEIGHTxWIDTH, such as 400x2048; got {text!r}")
-    return int(match[1]), int(match[2])
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -103,3 +96,41 @@ class RigOptions:
     match_exposure: Annotated[
         bool, _panorama("Level the cameras' brightness.", "--match-exposure")
     ] = False
+
+
+ClassMapFile = Annotated[
+    Path | None, typer.Option(help="A YAML file that names or merges the stored ids.")
+]
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Those of `train` and `adapt`. One that is given overrules the recipe."""
+
+    out: Annotated[Path, typer.Option(help="The run's folder. The same command resumes it.")]
+    data: Annotated[
+        list[str] | None,
+        typer.Option(help="Labelled pictures, as DIR or LAYOUT:DIR. May be repeated."),
+    ] = None
+    weights: Annotated[str | None, typer.Option(help="The model to start from.")] = None
+    val: Annotated[
+        list[str] | None, typer.Option(help="Labelled pictures to report scores on.")
+    ] = None
+    class_map: ClassMapFile = None
+    steps: Annotated[int | None, typer.Option(help="In all stages together.")] = None
+    size: Annotated[str | None, typer.Option(metavar="HxW", help="Of the labelled samples.")] = None
+    batch_size: Annotated[int | None, typer.Option(help="In each process.")] = None
+    seed: int | None = None
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Any key of the recipe, such as optimiser.lr=1e-4."
+        ),
+    ] = None
+    save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 500
+    workers: Annotated[
+        int | None,
+        typer.Option(min=0, help="Processes that load pictures: 4 for a GPU, else none."),
+    ] = None
+    device: Device = None

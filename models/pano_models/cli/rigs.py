@@ -11,8 +11,9 @@ from torch import Tensor
 from pano_kernels.geometry import Camera, Rig, Stitcher
 from pano_kernels.geometry.calibration import MissingOption
 from pano_kernels.geometry.panoramas import PANORAMAS
-from pano_models.cli.options import RigOptions, parse_size
+from pano_models.cli.options import RigOptions
 from pano_models.labels import Classes
+from pano_models.sizes import parse_size
 
 _FLAGS = {"model": "--lens", "size_hw": "--calibrated-size HxW", "cameras": "--cameras"}
 _USUAL_SIZES = {"cylinder": "400x2048", "equirectangular": "1024x2048"}

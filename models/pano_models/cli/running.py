@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
 from pano_models import pictures, videos
 from pano_models.cli.jobs import Job
+from pano_models.progress import bar
 
 Instants = Iterator[list[Tensor]]  # each a uint8 [1, 3, H, W] for each source
 Work = Callable[[Job, Instants, float], None]  # the last argument is a video's frames a second
@@ -70,7 +70,7 @@ def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -
 def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str) -> None:
     """Do every job that can be done, and exit with an error if any could not."""
     failures = 0
-    with Progress(console=Console(stderr=True)) as progress:
+    with bar() as progress:
         for job in progress.track(jobs, description=description):
             try:
                 if job.is_video:

@@ -24,61 +24,67 @@ class _Labeller:
     wrap: bool
     stitching: Stitching | None
     per_camera: bool
+    uncertainty: bool
 
-    def _predict(self, picture: Tensor, wrap: bool) -> Tensor:
+    def _predict(self, picture: Tensor, wrap: bool) -> list[Tensor]:
+        """uint8 [1, H, W]: the labels, and any uncertainty."""
         height, width = picture.shape[2:]
         if (factor := math.sqrt(self.max_pixels / (height * width))) < 1:
             size = max(1, round(width * factor)), max(1, round(height * factor))
             smaller = pictures.as_picture(picture).resize(size, Image.Resampling.BICUBIC)
             picture = pictures.as_batch(smaller).to(picture.device)
-        return self.model.predict(
-            self.model.preprocessing(picture), (height, width), wrap=wrap
-        ).byte()
+        x = self.model.preprocessing(picture)
+        if not self.uncertainty:
+            return [self.model.predict(x, (height, width), wrap=wrap).byte()]
+        labels, entropy = self.model.predict_with_uncertainty(x, (height, width), wrap=wrap)
+        return [labels.byte(), (255 * entropy).round().byte()]
 
-    def _picture_and_labels(self, frames: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _picture_and_maps(self, frames: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         if self.stitching is None:
             return frames[0], self._predict(frames[0], self.wrap)
         stitcher = self.stitching.stitcher_for(frames)
         panorama = stitcher(frames)
         if self.per_camera:
-            return panorama, stitcher.labels([self._predict(frame, False) for frame in frames])
-        return panorama, stitcher.mask(self._predict(panorama, self.wrap))
+            maps = zip(*(self._predict(frame, False) for frame in frames))
+            return panorama, [stitcher.labels(each) for each in maps]
+        return panorama, [stitcher.mask(each) for each in self._predict(panorama, self.wrap)]
 
-    def __call__(self, frames: list[Tensor]) -> tuple[Image.Image, Image.Image]:
-        """The labels and the overlay."""
-        picture, predicted = self._picture_and_labels(frames)
-        labels = predicted[0].cpu().numpy()
-        return Image.fromarray(labels), pictures.overlay(
-            pictures.as_picture(picture), labels, self.model.classes
-        )
+    def __call__(self, frames: list[Tensor]) -> list[Image.Image]:
+        """The overlay, the labels, and any uncertainty."""
+        picture, predicted = self._picture_and_maps(frames)
+        maps = [each[0].cpu().numpy() for each in predicted]
+        overlay = pictures.overlay(pictures.as_picture(picture), maps[0], self.model.classes)
+        return [overlay, *map(Image.fromarray, maps)]
 
 
 def _frames_in(folder: Path) -> list[Path]:
     return [each for each in folder.glob("*.png") if re.fullmatch(r"\d{6,}", each.stem)]
 
 
-def _results(job: jobs.Job, labels: Path, overlays: Path) -> Iterator[Path]:
-    yield from _frames_in(job.result(labels)) if job.is_video else [job.result(labels, ".png")]
+def _results(job: jobs.Job, overlays: Path, *maps: Path) -> Iterator[Path]:
     yield job.result(overlays, ".mp4" if job.is_video else ".png")
+    for folder in maps:
+        yield from _frames_in(job.result(folder)) if job.is_video else [job.result(folder, ".png")]
 
 
 def run(
     inputs: Sequence[Path], weights: str, out: Path, device: torch.device, *, max_pixels: int,
-    wrap: bool | None, per_camera: bool, options: RigOptions,
+    wrap: bool | None, per_camera: bool, uncertainty: bool, options: RigOptions,
 ) -> None:  # fmt: skip
     if options.rig is None and (per_camera or options != RigOptions()):
         raise ValueError("--per-camera and the options of the rig and the panorama need --rig")
     stitching = None if options.rig is None else Stitching(options, device)
-    folders = labels, overlays = out / "labels", out / "overlays"
-    planned = (
-        jobs.of_rig(stitching.rig, inputs, folders) if stitching else jobs.single(inputs, folders)
-    )
+    kept = [out / name for name in ("overlays", "labels", "uncertainty")]
+    planned = jobs.of_rig(stitching.rig, inputs, kept) if stitching else jobs.single(inputs, kept)
+    overlays, *maps = folders = kept[: 2 + uncertainty]
     running.refuse_to_overwrite(
         planned, (path for job in planned for path in _results(job, *folders))
     )
     if wrap is None:
         wrap = stitching is not None and stitching.target.wraps
-    label = _Labeller(load_model(weights).to(device), max_pixels, wrap, stitching, per_camera)
+    label = _Labeller(
+        load_model(weights).to(device), max_pixels, wrap, stitching, per_camera, uncertainty
+    )
 
     def work(job: jobs.Job, instants: running.Instants, fps: float) -> None:
         if not job.is_video:
@@ -87,10 +93,11 @@ def run(
             return
         with videos.writing(job.result(overlays, ".mp4"), fps) as add:
             for index, frames in enumerate(instants):
-                classes, overlay = label(frames)
+                overlay, *others = label(frames)
                 add(np.asarray(overlay))
-                pictures.write(classes, job.result(labels) / f"{index:06}.png")
-        for path in _frames_in(job.result(labels)):
+                for picture, folder in zip(others, maps):
+                    pictures.write(picture, job.result(folder) / f"{index:06}.png")
+        for path in (each for folder in maps for each in _frames_in(job.result(folder))):
             if int(path.stem) > index:  # left by a longer video of the same name
                 path.unlink()
 

@@ -24,10 +24,12 @@ def _joined(coarse: Tensor, fine: Tensor) -> Tensor:
 
 
 class FANet(Segmenter):
-    def __init__(self, num_classes: int, *, depth: int, aux: bool) -> None:
+    def __init__(self, num_classes: int, *, depth: int, aux: bool, averaged: bool) -> None:
         super().__init__(num_classes)
         self.encoder = ResNet(depth, (2, 2, 2, 2), nn.LeakyReLU(inplace=True))
-        self.attention = nn.ModuleList(pk.nn.FastAttention(each) for each in (64, 128, 256, 512))
+        self.attention = nn.ModuleList(
+            pk.nn.FastAttention(each, averaged=averaged) for each in (64, 128, 256, 512)
+        )
         self.up64, self.up32, self.up16 = (_unit(each, each // 2, 1) for each in (512, 256, 128))
         self.smooth32, self.smooth8 = _unit(256, 128, 3), _unit(64, 128, 3)
         self.classifier = _classifier(num_classes)

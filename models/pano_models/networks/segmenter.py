@@ -1,6 +1,7 @@
 """The interface that every network shares."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -71,10 +72,35 @@ class Segmenter(nn.Module):
         x = resize(x, [max(side, self.smallest_side) for side in x.shape[2:]])
         return self.run(x.contiguous(memory_format=torch.channels_last), aux)
 
+    def _coarse_logits(
+        self, x: Tensor, size: Sequence[int], wrap: bool
+    ) -> tuple[Tensor, tuple[int, int], slice]:
+        """The logits, the size to which they go, and which of its columns are the picture's."""
+        (height, width), margin = size, 0
+        if wrap:
+            # In whole strides of any network, so that its grid stays where it was.
+            extra = min(x.shape[-1], 64 * math.ceil(x.shape[-1] / 8 / 64))
+            margin = round(extra * width / x.shape[-1])
+            x = torch.cat([x[..., -extra:], x, x[..., :extra]], -1)
+        return (
+            self.heads(x, aux=False).main,
+            (height, width + 2 * margin),
+            slice(margin, margin + width),
+        )
+
     def forward(self, x: Tensor) -> Tensor:
         """Logits [B, outputs, H, W]."""
-        logits = self.heads(x, aux=False).main.contiguous(memory_format=memory_format(x))
-        return resize(logits, x.shape[2:], self.align_corners)
+        return self.logits(x)
+
+    def logits(
+        self, x: Tensor, size: tuple[int, int] | None = None, *, wrap: bool = False
+    ) -> Tensor:
+        """The same, with the options of `predict`."""
+        logits, padded, columns = self._coarse_logits(x, size or x.shape[-2:], wrap)
+        logits = resize(
+            logits.contiguous(memory_format=memory_format(x)), padded, self.align_corners
+        )
+        return logits[..., columns] if wrap else logits
 
     @torch.no_grad()
     def predict(
@@ -84,18 +110,26 @@ class Segmenter(nn.Module):
 
         With `wrap`, each edge of a 360° picture is shown an eighth of its width from the other.
         """
-        height, width = size or x.shape[-2:]
-        margin = 0
-        if wrap:
-            # In whole strides of any network, so that its grid stays where it was.
-            extra = min(x.shape[-1], 64 * math.ceil(x.shape[-1] / 8 / 64))
-            margin = round(extra * width / x.shape[-1])
-            x = torch.cat([x[..., -extra:], x, x[..., :extra]], -1)
-        logits = self.heads(x, aux=False).main
-        outputs = pk.upsample_argmax(
-            logits, (height, width + 2 * margin), align_corners=self.align_corners
-        )
-        return self.as_labels(outputs[..., margin : margin + width].contiguous())
+        return self._labels(*self._coarse_logits(x, size or x.shape[-2:], wrap))
+
+    @torch.no_grad()
+    def predict_with_uncertainty(
+        self, x: Tensor, size: tuple[int, int] | None = None, *, wrap: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Also each pixel's entropy, from 0 for one certain class to 1 for no idea."""
+        logits, padded, columns = self._coarse_logits(x, size or x.shape[-2:], wrap)
+        entropy = torch.special.entr(logits.float().softmax(1)).sum(1, keepdim=True)
+        entropy = resize(entropy / math.log(max(2, logits.shape[1])), padded, self.align_corners)
+        return self._labels(logits, padded, columns), entropy[:, 0, :, columns].clamp(0, 1)
+
+    def _labels(self, logits: Tensor, size: tuple[int, int], columns: slice) -> Tensor:
+        outputs = pk.upsample_argmax(logits, size, align_corners=self.align_corners)
+        return self.as_labels(outputs[..., columns].contiguous())
+
+    def as_outputs(self, labels: Tensor) -> Tensor:
+        """From labels to the places of their logits. Void stays 255."""
+        void = self.classes.void_output
+        return labels if void is None else labels + ((labels >= void) & (labels != VOID))
 
     def as_labels(self, outputs: Tensor) -> Tensor:
         """From the places of logits to labels, which differ only where an output means void."""
@@ -108,10 +142,8 @@ class Segmenter(nn.Module):
 
     def loss(self, logits: Tensor, target: Tensor, weight: Tensor | None = None) -> Tensor:
         """The cross-entropy of `heads(x).main` or `.aux` with labels [B, H, W]. Void is ignored."""
-        if (void := self.classes.void_output) is not None:
-            target = target + ((target >= void) & (target != VOID))
-            if weight is not None:
-                weight = torch.cat([weight[:void], weight.new_zeros(1), weight[void:]])
+        if (void := self.classes.void_output) is not None and weight is not None:
+            weight = torch.cat([weight[:void], weight.new_zeros(1), weight[void:]])
         return pk.upsample_cross_entropy(
-            logits, target, weight=weight, align_corners=self.align_corners
+            logits, self.as_outputs(target), weight=weight, align_corners=self.align_corners
         )

@@ -23,7 +23,9 @@ def three_cameras(width: int, height: int) -> Rig:
     """Fisheyes of 100°: one tilted 15° down, and two turned 40° to the sides."""
     views = {"front": (0, -15), "left": (-40, 0), "right": (40, 0)}
     return Rig(
-        Camera.from_fov(width, height, 100, model="fisheye", yaw_deg=yaw, pitch_deg=pitch, name=name)
+        Camera.from_fov(
+            width, height, 100, model="fisheye", yaw_deg=yaw, pitch_deg=pitch, name=name
+        )
         for name, (yaw, pitch) in views.items()
     )
 
@@ -35,7 +37,9 @@ def _pinhole(street: Street, height: int, rng: np.random.Generator) -> tuple[Ten
 
 def _panorama(street: Street, height: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """From a mast, through another make of camera: warmer, and brighter in the shadows."""
-    picture, labels = render(street, Cylinder(5 * height, height), (0, 0, 2.4), rng.uniform(-180, 180))
+    picture, labels = render(
+        street, Cylinder(5 * height, height), (0, 0, 2.4), rng.uniform(-180, 180)
+    )
     balanced = (picture / 255) ** 0.8 * torch.tensor([1.05, 1, 0.88])[:, None, None]
     return (255 * balanced.clamp(max=1)).round().byte(), labels
 
@@ -51,11 +55,19 @@ def _fill(out: Path, scenes: int, height: int, seed: int) -> None:
         for part, (split, count) in enumerate((("train", scenes), ("val", -(-scenes // 4)))):
             for index in track(range(count), f"{name}/{split}"):
                 rng = np.random.default_rng([seed, kind, part, index, 1])
-                _save(shoot(Street((seed, kind, part, index, 0)), height, rng), out / name / split, f"{index:05}")
+                _save(
+                    shoot(Street((seed, kind, part, index, 0)), height, rng),
+                    out / name / split,
+                    f"{index:05}",
+                )
     rig, street = three_cameras(3 * height, 2 * height), Street((seed, 2))
     for camera in rig.cameras:
         for frame in range(_RIG_FRAMES):
-            _save(render(street, camera, (frame / 2, 0, 1.4)), out / "rig", f"{camera.name}/{frame:05}")
+            _save(
+                render(street, camera, (frame / 2, 0, 1.4)),
+                out / "rig",
+                f"{camera.name}/{frame:05}",
+            )
     rig.save(out / "rig" / "rig.json")
     for name in ("pinhole", "panorama", "rig"):
         (out / name / CLASS_MAP_NAME).write_text(yaml.safe_dump(list(CLASSES)))

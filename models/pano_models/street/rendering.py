@@ -28,7 +28,10 @@ class _Hits(NamedTuple):
 def _box_hits(starts: Tensor, rays: Tensor, boxes: Solids) -> _Hits:
     """Points and rays are [3, N or 1, 1]."""
     inverse = 1 / torch.where(rays.abs() < 1e-9, 1e-9, rays)
-    middle, half = (boxes.centres.T[:, None] - starts) * inverse, boxes.radii.T[:, None] * inverse.abs()
+    middle, half = (
+        (boxes.centres.T[:, None] - starts) * inverse,
+        boxes.radii.T[:, None] * inverse.abs(),
+    )
     enter, leave = (middle - half).amax(0), (middle + half).amin(0)
     return _Hits(*enter.masked_fill_((enter >= leave) | (enter < 0), _FAR).min(1))
 
@@ -46,8 +49,18 @@ def _hits(street: Street, starts: Tensor, rays: Tensor) -> list[_Hits]:
     """On boxes, and on ellipsoids. One of `starts` and `rays` is [N, 3], and the other [1, 3]."""
     pieces = []
     for first in range(0, max(len(starts), len(rays)), _RAYS_AT_ONCE):
-        part = [(each if len(each) == 1 else each[first : first + _RAYS_AT_ONCE]).T[..., None].contiguous() for each in (starts, rays)]
-        pieces.append((_box_hits(part[0], part[1], street.boxes), _ellipsoid_hits(part[0], part[1], street.ellipsoids)))
+        part = [
+            (each if len(each) == 1 else each[first : first + _RAYS_AT_ONCE])
+            .T[..., None]
+            .contiguous()
+            for each in (starts, rays)
+        ]
+        pieces.append(
+            (
+                _box_hits(part[0], part[1], street.boxes),
+                _ellipsoid_hits(part[0], part[1], street.ellipsoids),
+            )
+        )
     return [_Hits(*map(torch.cat, zip(*kind))) for kind in zip(*pieces)]
 
 
@@ -71,7 +84,11 @@ def _sky(street: Street, rays: Tensor) -> Tensor:
     height = rays[:, 2].clamp(min=0)
     u, v = (street.texture_shift + 2 * rays[:, axis] / (height + 0.25) for axis in (0, 1))
     clouds = (_noise(u, v) + 0.4 * _noise(3 * u, 3 * v)).clamp(0, 1)
-    return torch.lerp(torch.tensor(street.sky_colour), torch.tensor(0.92), clouds.maximum((-6 * height).exp())[:, None])
+    return torch.lerp(
+        torch.tensor(street.sky_colour),
+        torch.tensor(0.92),
+        clouds.maximum((-6 * height).exp())[:, None],
+    )
 
 
 def _trace(street: Street, start: Tensor, rays: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,12 +99,22 @@ def _trace(street: Street, start: Tensor, rays: Tensor) -> tuple[Tensor, Tensor]
     points = start + distances[:, None] * rays
     colours, labels = _ground(street, points[:, 0] + street.texture_shift, points[:, 1])
     normals = torch.tensor([0.0, 0, 1]).repeat(len(rays), 1)
-    for number, (solids, hits) in enumerate(((street.boxes, on_box), (street.ellipsoids, on_round)), 1):
+    for number, (solids, hits) in enumerate(
+        ((street.boxes, on_box), (street.ellipsoids, on_round)), 1
+    ):
         mine = kind == number
         which = hits.solids[mine]
         local = (points[mine] - solids.centres[which]) / solids.radii[which]
-        outward = local / solids.radii[which] if number == 2 else local * F.one_hot(local.abs().argmax(1), 3)
-        normals[mine], colours[mine], labels[mine] = F.normalize(outward, dim=1), solids.colours[which], solids.labels[which].long()
+        outward = (
+            local / solids.radii[which]
+            if number == 2
+            else local * F.one_hot(local.abs().argmax(1), 3)
+        )
+        normals[mine], colours[mine], labels[mine] = (
+            F.normalize(outward, dim=1),
+            solids.colours[which],
+            solids.labels[which].long(),
+        )
 
     x, y, z = (points + torch.tensor([street.texture_shift, 0, 0])).T
     along = torch.where(normals[:, 0].abs() > 0.5, y, x)
@@ -101,15 +128,22 @@ def _trace(street: Street, start: Tensor, rays: Tensor) -> tuple[Tensor, Tensor]
     if len(lit := facing.nonzero()[:, 0]) > 1:
         blocked = _hits(street, (points + 0.02 * normals)[lit], sun[None])
         facing[lit] *= torch.minimum(blocked[0].distances, blocked[1].distances) >= _FAR
-    light = (1.05 - 0.6 * street.sunshine) * (0.85 + 0.15 * normals[:, 2]) + street.sunshine * facing
+    light = (1.05 - 0.6 * street.sunshine) * (
+        0.85 + 0.15 * normals[:, 2]
+    ) + street.sunshine * facing
     colours = colours * (light * (1 + roughness * grain))[:, None]
     colours = torch.lerp(torch.tensor(0.85), colours, (-distances / _HAZE_METRES).exp()[:, None])
     missed = distances >= _FAR
-    return torch.where(missed[:, None], _sky(street, rays), colours), labels.masked_fill(missed, scene.SKY)
+    return torch.where(missed[:, None], _sky(street, rays), colours), labels.masked_fill(
+        missed, scene.SKY
+    )
 
 
 def render(
-    street: Street, view: Projection, position: Sequence[float] = (0, 0, 1.5), heading_deg: float = 0
+    street: Street,
+    view: Projection,
+    position: Sequence[float] = (0, 0, 1.5),
+    heading_deg: float = 0,
 ) -> tuple[Tensor, Tensor]:
     """uint8 [3, H, W] and its labels [H, W], from a rig at `position` in the lane, turned right."""
     rays, seen = view.unproject(view.pixel_grid() + torch.tensor(_SAMPLES)[:, None, None])
@@ -120,4 +154,6 @@ def render(
         start, turn = start + turn @ view.camera_to_rig[:3, 3], turn @ view.camera_to_rig[:3, :3]
     colours, labels = _trace(street, start.float(), (rays.flatten(0, 2) @ turn.T).float())
     picture = colours.view(rays.shape).mean(0).permute(2, 0, 1) * seen[0]
-    return (255 * picture.clamp(0, 1)).round().byte(), labels.view(seen.shape)[0].masked_fill(~seen[0], VOID).byte()
+    return (255 * picture.clamp(0, 1)).round().byte(), labels.view(seen.shape)[0].masked_fill(
+        ~seen[0], VOID
+    ).byte()

@@ -3,34 +3,38 @@
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
+from torch import Tensor
 
 from pano_kernels.files import replacing
 from pano_models import catalogue
 from pano_models.labels import Classes
 from pano_models.networks.segmenter import Preprocessing, Segmenter
 from pano_models.weights.reading import Stored
-from pano_models.weights.translation import load_strictly
+from pano_models.weights.translation import check_fit, load_strictly
 
 METADATA_KEY = "pano_kernels"
 VERSION = 1
+RUN_PREFIX = "run/"  # of what a checkpoint holds beside the weights
 
 
-def save_model(model: Segmenter, path: str | os.PathLike[str]) -> None:
-    """Write a model of `create_model` or `load_model`, with its classes and preprocessing."""
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+def describe(model: Segmenter) -> dict[str, str]:
+    """The metadata from which `load` builds the model again."""
     if (architecture := getattr(model, "architecture", None)) is None:
         raise ValueError(
             f"save_model: {type(model).__name__} did not come from create_model or load_model"
         )
     name, options = architecture
-    state = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
     # Refuse now what could not be opened later, such as a model with a replaced layer.
     try:
-        load_strictly(catalogue.build(name, model.classes.output_count, options), state, name)
+        with torch.device("meta"):
+            blank = catalogue.build(name, model.classes.output_count, options)
+        check_fit(blank, model.state_dict(), name)
     except ValueError as error:
         raise ValueError(
             f"save_model: with {len(model.classes.names)} class names, {error}"
@@ -42,9 +46,24 @@ def save_model(model: Segmenter, path: str | os.PathLike[str]) -> None:
         "classes": dataclasses.asdict(model.classes),
         "preprocessing": dataclasses.asdict(model.preprocessing),
     }
-    content = safetensors.torch.save(state, {METADATA_KEY: json.dumps(description)})
-    with replacing(Path(path)) as temporary:
+    return {METADATA_KEY: json.dumps(description)}
+
+
+def write(state: Mapping[str, Tensor], metadata: dict[str, str], path: Path) -> None:
+    # Copies, since safetensors refuses tensors that share memory.
+    dense = {
+        key: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, value in state.items()
+    }
+    content = safetensors.torch.save(dense, metadata)
+    with replacing(path) as temporary:
         temporary.write_bytes(content)
+
+
+def save_model(model: Segmenter, path: str | os.PathLike[str]) -> None:
+    """Write a model of `create_model` or `load_model`, with its classes and preprocessing."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    write(model.state_dict(), describe(model), Path(path))
 
 
 def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
@@ -64,6 +83,7 @@ def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
         model = catalogue.build(name, classes.output_count, description["options"] | options)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"its description is damaged ({error!r})") from error
-    load_strictly(model, stored.state, name)
+    state = {key: each for key, each in stored.state.items() if not key.startswith(RUN_PREFIX)}
+    load_strictly(model, state, name)
     model.classes, model.preprocessing = classes, preprocessing
     return model

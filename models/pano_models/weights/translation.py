@@ -54,7 +54,7 @@ def _as_linear(shape: torch.Size) -> torch.Size:
     return shape[:2] if shape[2:] == (1, 1) else shape
 
 
-def load_strictly(module: nn.Module, state: State, name: str, optional: str = "(?!)") -> None:
+def check_fit(module: nn.Module, state: State, name: str, optional: str = "(?!)") -> None:
     """Only BatchNorm's counters, and keys that match `optional`, may be absent."""
     own = module.state_dict()
     both = own.keys() & state.keys()
@@ -74,4 +74,9 @@ def load_strictly(module: nn.Module, state: State, name: str, optional: str = "(
     }
     if found := [f"{kind}: {_sample(keys)}" for kind, keys in faults.items() if keys]:
         raise ValueError(f"its weights do not fit {name}; " + "; ".join(found))
-    module.load_state_dict(own | {key: state[key].reshape(own[key].shape) for key in both})
+
+
+def load_strictly(module: nn.Module, state: State, name: str, optional: str = "(?!)") -> None:
+    check_fit(module, state, name, optional)
+    own = module.state_dict()
+    module.load_state_dict(own | {key: each.reshape(own[key].shape) for key, each in state.items()})

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pano_kernels import text_files
 from pano_kernels.geometry.calibration import documents, foreign_rigs, own_format, single_camera
 from pano_kernels.geometry.calibration.entries import Entries, MissingOption
 from pano_kernels.geometry.camera import Camera
@@ -95,9 +96,9 @@ def read(
     cameras: Sequence[str] | None = None, rectified: bool = False,
 ) -> list[Camera]:  # fmt: skip
     """See `Rig.load`. Raises OSError, or a ValueError that names the file."""
-    with documents.naming(str(path)):
+    with text_files.naming(str(path)):
         found = []
         for entry in _chosen(_entries(documents.read(path), path, rectified), cameras):
-            with documents.naming(f"camera {entry['name']}"):
+            with text_files.naming(f"camera {entry['name']}"):
                 found.append(_camera(entry, model, size_hw))
         return found

@@ -1,54 +1,20 @@
 """Turns JSON, YAML, OpenCV's XML and ROS's INI into dicts and lists, and reads their numbers."""
 
-import contextlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
 import numpy.typing as npt
-import yaml
 
-MAX_BYTES = 16 * 2**20
-MAX_YAML_BYTES = 2 * 2**20  # Its parser reads about 100 kB a second.
+from pano_kernels import text_files
+from pano_kernels.text_files import unique
+
 _MOST_NUMBERS = 32
-
-
-@contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Starts the message of a ValueError with where it arose."""
-    try:
-        yield
-    except ValueError as error:
-        error.args = (f"{place}: {error.args[0]}", *error.args[1:])
-        raise
-
-
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if str(key) in result:
-            raise ValueError(f"{key!r} is given twice")
-        result[str(key)] = value
-    return result
-
-
-class _Loader(yaml.BaseLoader):
-    """Keeps values as text and ignores tags, so `1e-5` and `!!opencv-matrix` are no trouble."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return _unique((key.value, self.construct_object(value, deep)) for key, value in node.value)
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # A few aliases can stand for gigabytes.
-            self.aliases = getattr(self, "aliases", 0) + 1
-            if self.aliases > _MOST_NUMBERS:
-                raise ValueError(f"it has more than {_MOST_NUMBERS} YAML aliases")
-        return super().compose_node(parent, index)
 
 
 def _from_xml(element: ElementTree.Element) -> Any:
@@ -56,7 +22,7 @@ def _from_xml(element: ElementTree.Element) -> Any:
         return (element.text or "").strip().strip('"')
     if element[0].tag == "_":
         return [_from_xml(child) for child in element]
-    return _unique((child.tag, _from_xml(child)) for child in element)
+    return unique((child.tag, _from_xml(child)) for child in element)
 
 
 def _from_ini(text: str) -> dict[str, Any]:
@@ -71,35 +37,23 @@ def _from_ini(text: str) -> dict[str, Any]:
             pairs.append((line, []))
         else:
             pairs[-1][1].append(line)
-    return _unique(pairs)
+    return unique(pairs)
+
+
+def _parse(text: str) -> Any:
+    start = text.lstrip()[:1]
+    if start == "<":
+        return _from_xml(ElementTree.fromstring(text.lstrip()))
+    if "[image]" in map(str.strip, text.splitlines()):
+        return _from_ini(text)
+    if start in ("{", "["):
+        return json.loads(text, object_pairs_hook=unique)
+    # OpenCV's first line is not YAML.
+    return text_files.parse_yaml(re.sub(r"^%YAML[^\r\n]*", "", text, count=1, flags=re.M))
 
 
 def read(path: Path) -> Any:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
-    try:
-        text = data.decode("utf-8-sig")
-        start = text.lstrip()[:1]
-        if start == "<":
-            return _from_xml(ElementTree.fromstring(text.lstrip()))
-        if "[image]" in map(str.strip, text.splitlines()):
-            return _from_ini(text)
-        if start in ("{", "["):
-            return json.loads(text, object_pairs_hook=_unique)
-        if len(data) > MAX_YAML_BYTES:
-            raise ValueError(f"it is YAML, and larger than {MAX_YAML_BYTES >> 20} MB")
-        # OpenCV's first line is not YAML, and a ROS topic's dump repeats its message.
-        return next(
-            yaml.load_all(re.sub(r"^%YAML.*", "", text, count=1, flags=re.M), _Loader), None
-        )
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text; save it as that") from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    except (yaml.YAMLError, ElementTree.ParseError, json.JSONDecodeError) as error:
-        raise ValueError(f"it cannot be parsed: {' '.join(str(error).split())}") from None
+    return text_files.read(path, _parse)
 
 
 def get(mapping: Any, key: str) -> Any:

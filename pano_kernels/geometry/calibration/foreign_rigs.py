@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from pano_kernels import text_files
 from pano_kernels.geometry.calibration import documents
 from pano_kernels.geometry.calibration.documents import get, numbers
 from pano_kernels.geometry.calibration.entries import Entries, lens_model
@@ -76,7 +77,7 @@ def kalibr(document: dict[str, Any]) -> Entries:
         raise ValueError(f"it has {stray[0]} but no cam{len(names)}, which breaks the chain")
     entries, first_to_camera = [], np.eye(4)
     for index, name in enumerate(names):
-        with documents.naming(name):
+        with text_files.naming(name):
             lens = _kalibr_lens(document[name])
             if index:
                 first_to_camera = (
@@ -130,7 +131,7 @@ def nuscenes(calibrations: list[Any], path: Path) -> Entries:
         )
     if not (beside := path.with_name("sensor.json")).is_file():
         raise ValueError("sensor.json, which names the cameras, must lie beside it")
-    with documents.naming(beside.name):
+    with text_files.naming(beside.name):
         sensors = documents.read(beside)
         channels = {
             str(get(each, "token")): str(get(each, "channel"))
@@ -140,7 +141,7 @@ def nuscenes(calibrations: list[Any], path: Path) -> Entries:
     for each in calibrations:
         if get(each, "camera_intrinsic") == []:  # a lidar or a radar
             continue
-        with documents.naming(name := get(channels, str(get(each, "sensor_token")))):
+        with text_files.naming(name := get(channels, str(get(each, "sensor_token")))):
             placed = _rigid(rotation_from_wxyz(each, "rotation"), numbers(each, "translation", 3))
             matrix = numbers(each, "camera_intrinsic", 3, 3)
         entries.append(

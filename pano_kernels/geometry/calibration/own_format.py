@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from pano_kernels import text_files
 from pano_kernels.files import replacing
 from pano_kernels.geometry.calibration import documents
 from pano_kernels.geometry.calibration.documents import get, numbers
@@ -71,7 +72,7 @@ def read(document: dict[str, Any], folder: Path) -> Entries:
         raise ValueError("cameras must be a list")
     entries = []
     for index, camera in enumerate(document["cameras"]):
-        with documents.naming(f"cameras[{index}]"):
+        with text_files.naming(f"cameras[{index}]"):
             entries.append(_entry(camera, folder))
     return entries
 
@@ -121,7 +122,7 @@ def write(cameras: Sequence[Camera], path: Path) -> None:
     text = re.sub(
         r"\[\n[-+\d.e,\s]+\]", lambda row: "[" + " ".join(row[0][1:-1].split()) + "]", text
     )
-    if len(data := f"{text}\n".encode()) > documents.MAX_BYTES:
-        raise ValueError(f"{path}: the masks make it larger than {documents.MAX_BYTES >> 20} MB")
+    if len(data := f"{text}\n".encode()) > text_files.MAX_BYTES:
+        raise ValueError(f"{path}: the masks make it larger than {text_files.MAX_BYTES >> 20} MB")
     with replacing(path) as temporary:
         temporary.write_bytes(data)

@@ -1,0 +1,65 @@
+"""Adapts a model trained on pinhole pictures to unlabelled panoramas. Needs the `train` extra."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pano_models.extras import needing
+
+with needing("train", "adaptation"):
+    from pano_models import Segmenter, load_model
+    from pano_models.adaptation import stages
+    from pano_models.adaptation.settings import AdaptRecipe
+    from pano_models.data.dataset import names_of_outputs, open_dataset
+    from pano_models.training import Data, Machine, fit, settings
+    from pano_models.training.method import sample_heads
+    from pano_models.training.starting import with_classes
+
+__all__ = ["AdaptRecipe", "adapt"]
+
+
+def adapt(
+    out: str | os.PathLike[str],
+    recipe: str | Path = "p2pda",
+    *,
+    network: Segmenter | None = None,
+    machine: Machine | None = None,
+    **changes: Any,
+) -> list[dict[str, Any]]:
+    """`pano adapt`: run a recipe with `changes` to its keys, and return the scores on `val`.
+
+    `network` is a trained model of your own to adapt in place, instead of `weights`.
+    """
+    chosen = settings.load(AdaptRecipe, recipe, changes)
+    settings.require(
+        "adaptation",
+        {
+            "--data": chosen.data,
+            "--target": chosen.target,
+            "--weights": network or chosen.weights,
+            "--steps": chosen.steps,
+        },
+    )
+    model = network or load_model(str(chosen.weights))
+    names = names_of_outputs(model.classes, chosen.classes)
+    source = open_dataset(chosen.data, chosen.split, classes=names, class_map=chosen.class_map)
+    model = with_classes(model, source.classes)
+    planned = stages.build(
+        chosen, chosen.steps or 0, source.pixel_counts, sample_heads(model).aux is not None
+    )
+    target = open_dataset(chosen.target, chosen.target_split, labelled=False)
+    validation = (
+        open_dataset(
+            chosen.val, chosen.val_split, classes=source.classes, class_map=chosen.class_map
+        )
+        if chosen.val
+        else None
+    )
+    return fit(
+        model,
+        planned,
+        Data(source, validation, target, chosen.target_augment),
+        chosen,
+        out,
+        machine,
+    )

@@ -1,0 +1,76 @@
+"""`pano evaluate`."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from pano_models import load_model, pictures
+from pano_models.cli.running import refuse_to_overwrite
+from pano_models.data.dataset import names_of_outputs, open_dataset
+from pano_models.evaluation import Protocol, evaluate
+from pano_models.evaluation.plot import polar
+from pano_models.sizes import parse_size
+
+
+def protocol_of(
+    size: str | None, scales: str, flip: bool, wrap: bool, offset_deg: float
+) -> Protocol:
+    try:
+        factors = tuple(map(float, scales.split(",")))
+    except ValueError:
+        raise ValueError(f"--scales must be numbers with commas, got {scales!r}") from None
+    return Protocol(
+        parse_size("--size", size) if size else None, factors, flip, wrap, offset_deg / 360
+    )
+
+
+def _shown(*values: float | None) -> list[str]:
+    return ["–" if each is None else f"{each:.1f}" for each in values]
+
+
+def _print_tables(report: dict[str, Any]) -> None:
+    whole = Table("Class", "IoU", "Accuracy", "Pixels", title=report["protocol"]["data"])
+    for name, each in report["classes"].items():
+        whole.add_row(name, *_shown(each["iou"], each["accuracy"]), f"{each['pixels']:,}")
+    whole.add_section()
+    whole.add_row("mIoU, pixel accuracy", *_shown(report["miou"], report["pixel_accuracy"]))
+    directions = report["directions"]
+    around = Table("IoU", *map(str, range(len(directions))), title="Directions, from left to right")
+    for name in report["classes"]:
+        around.add_row(name, *_shown(*(each["classes"][name]["iou"] for each in directions)))
+    around.add_section()
+    for title, key in (("mIoU", "miou"), ("Pixel accuracy", "pixel_accuracy")):
+        around.add_row(title, *_shown(*(each[key] for each in directions)))
+    Console(markup=False).print(whole, around)
+
+
+def run(
+    weights: str, sources: Sequence[str], split: str, protocol: Protocol, device: torch.device, *,
+    classes: str | None, class_map: Path | None, plot: Path | None, as_json: bool,
+) -> None:  # fmt: skip
+    if plot and plot.suffix.lower() != ".png":
+        raise ValueError(f"--plot must end in .png, got {plot}")
+    refuse_to_overwrite([], [plot] if plot else [])
+    model = load_model(weights).to(device)
+    data = open_dataset(
+        sources, split, classes=names_of_outputs(model.classes, classes), class_map=class_map
+    )
+    scores = evaluate(model, data, protocol)
+    facts = {"weights": weights, "data": data.description, "split": split, "pictures": len(data)}
+    facts |= {
+        "averaged": "classes that are true or predicted somewhere",
+        **dataclasses.asdict(protocol),
+    }
+    report = {**scores.whole, "directions": scores.directions, "protocol": facts}
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        _print_tables(report)
+    if plot:
+        pictures.write(polar(scores, protocol.direction_offset), plot)

@@ -1,0 +1,173 @@
+"""Where each dataset keeps its pictures and labels."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pano_kernels import text_files
+from pano_models import pictures
+from pano_models.data.class_maps import STORED_IDS, Meanings
+
+_USUAL_SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    pictures: str  # a glob, in which {} is a split
+    pattern: str  # for a picture's path below the root...
+    labels: tuple[str, ...]  # ...and what replaces it, to give each path that its label may have
+    meanings: Meanings | Callable[[Path], Meanings] | None = None
+    class_sets: tuple[str, ...] = ()  # the usual one first
+    splits: Mapping[str, tuple[str, ...]] = field(
+        default_factory=dict
+    )  # what {} becomes, if not the name
+    marker: str = "*"  # a glob that must match too
+    ids_in_colours: bool = False  # and black pixels of a picture are void
+
+    @property
+    def has_splits(self) -> bool:
+        return "{}" in self.pictures
+
+    def find(self, root: Path, split: str) -> Iterator[Path]:
+        for part in self.splits.get(split, [split]):
+            for path in root.glob(self.pictures.format(part)):
+                hidden = any(each.startswith(".") for each in path.relative_to(root).parts)
+                if path.suffix.lower() in pictures.SUFFIXES and not hidden:
+                    yield path
+
+    def label_of(self, root: Path, picture: Path) -> Path:
+        """The first that exists, or else the usual one."""
+        relative = picture.relative_to(root).as_posix()
+        paths = [root / re.sub(self.pattern, each, relative) for each in self.labels]
+        return next(filter(Path.exists, paths), paths[0])
+
+    def is_at(self, root: Path) -> bool:
+        return any(root.glob(self.marker)) and any(
+            any(self.find(root, split)) for split in _USUAL_SPLITS
+        )
+
+
+def _stanford_meanings(root: Path) -> Meanings:
+    path = next(root.glob("assets/semantic_labels.json"), root / "semantic_labels.json")
+    with text_files.naming(str(path)):
+        names = (str(each).partition("_")[0] for each in text_files.read(path, json.loads))
+        return {index: None if name == "<UNK>" else name for index, name in enumerate(names)}
+
+
+def _stanford(name: str, folder: str) -> Layout:
+    areas, splits = ("1", "2", "3", "4", "5a", "5b", "6"), {}
+    for fold, held_out in (
+        ("", ("5a", "5b")),
+        ("-1", ("5a", "5b")),
+        ("-2", ("2", "4")),
+        ("-3", ("1", "3", "6")),
+    ):
+        splits[f"train{fold}"] = tuple(each for each in areas if each not in held_out)
+        splits[f"val{fold}"] = splits[f"test{fold}"] = held_out
+    return Layout(
+        name,
+        f"area_{{}}/{folder}/rgb/*_rgb.png",
+        r"/rgb/(.*)_rgb\.png",
+        (r"/semantic/\1_semantic.png",),
+        _stanford_meanings,
+        ("stanford", "indoor"),
+        splits,
+        ids_in_colours=True,
+    )
+
+
+def _cityscapes(name: str, suffix: str) -> Layout:
+    return Layout(
+        name,
+        "leftImg8bit/{}/*/*_leftImg8bit.png",
+        r"leftImg8bit/(.*)_leftImg8bit",
+        (rf"gtFine/\1_gtFine_{suffix}",),
+        STORED_IDS[name],
+        ("cityscapes", "outdoor"),
+        marker=f"gtFine/*/*/*_{suffix}.png",
+    )
+
+
+def _folders() -> Iterator[Layout]:
+    endings = ("", "_labelIds", "_labelTrainIds", "_label", "_mask")
+    for images, folders in (
+        ("images", ("labels", "masks", "annotations")),
+        ("img_dir", ("ann_dir",)),
+    ):
+        labels = tuple(rf"\1{folder}/\2{ending}.png" for folder in folders for ending in endings)
+        for glob in (f"{{}}/{images}/**/*", f"{images}/{{}}/**/*", f"{images}/**/*"):
+            yield Layout("folder", glob, rf"^((?:[^/]+/)??){images}/(.*)\.\w+$", labels)
+
+
+_SCENES = {
+    "train": ("0[0-2]???",),
+    "val": ("03[01]??", "032[0-4]?"),
+    "test": ("032[5-9]?", "03[34]??"),
+}
+
+LAYOUTS = (
+    _cityscapes("cityscapes", "labelIds"),
+    _cityscapes("cityscapes-train-ids", "labelTrainIds"),
+    Layout(
+        "densepass",
+        "leftImg8bit/{}/*/*",
+        r"leftImg8bit/(.*?)_?\.\w+$",
+        (r"gtFine/\1_labelTrainIds.png",),
+        STORED_IDS["cityscapes-train-ids"],
+        ("cityscapes", "outdoor"),
+    ),
+    _stanford("stanford-pinhole", "data"),
+    _stanford("stanford-pano", "pano"),
+    Layout(
+        "synpass",
+        "img/*/{}/*/*",
+        r"^img/(.*)\.\w+$",
+        (r"semantic/\1_trainID.png",),
+        STORED_IDS["synpass"],
+        ("synpass", "outdoor"),
+    ),
+    Layout(
+        "structured3d",
+        "scene_{}/2D_rendering/*/panorama/full/rgb_rawlight.png",
+        "rgb_rawlight",
+        ("semantic",),
+        STORED_IDS["nyu"],
+        ("indoor",),
+        _SCENES,
+    ),
+    Layout(
+        "camvid",
+        "{}/*",
+        r"^([^/]+)/(.*)\.\w+$",
+        (r"\1annot/\2.png",),
+        STORED_IDS["camvid"],
+        ("camvid",),
+        marker="*annot",
+    ),
+    *_folders(),
+)
+UNLABELLED = Layout("pictures", "**/*", "", ())
+
+
+def locate(source: str, labelled: bool) -> tuple[Layout, Path]:
+    """From DIR, or LAYOUT:DIR."""
+    name, _, rest = source.partition(":")
+    named = [each for each in LAYOUTS if each.name == name] if rest else []
+    root = Path(rest if named else source).expanduser()
+    if not root.is_dir():
+        raise ValueError(f"{root} is not a folder")
+    found = [each for each in named or LAYOUTS if each.is_at(root)] or named
+    if sum(each.ids_in_colours for each in found) > 1:
+        raise ValueError(
+            f"{root} has both kinds of picture; say stanford-pinhole:{root} or stanford-pano:{root}"
+        )
+    if not found and labelled:
+        names = ", ".join(dict.fromkeys(each.name for each in LAYOUTS if each.name != "folder"))
+        raise ValueError(
+            f"{root} has neither images/ and labels/, within or around each split, nor the layout "
+            f"of {names}"
+        )
+    return found[0] if found else UNLABELLED, root

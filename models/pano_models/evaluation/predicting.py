@@ -1,0 +1,100 @@
+"""Runs a model over a dataset, one whole picture at a time."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from pano_models import pictures
+from pano_models.data import Dataset
+from pano_models.evaluation import scores
+from pano_models.networks.layers import resize
+from pano_models.networks.segmenter import Segmenter
+from pano_models.progress import track
+
+
+@dataclass(frozen=True)
+class Protocol:
+    size: tuple[int, int] | None = (
+        None  # pictures are resized bicubically, and labels to the nearest
+    )
+    scales: Sequence[float] = (1.0,)  # logits are averaged over these...
+    flip: bool = False  # ...and their mirror images
+    wrap: bool = False
+    direction_offset: float = 0.0  # a share of the width; 1/16 centres a direction on the middle
+
+    def __post_init__(self) -> None:
+        if not self.scales or not all(0 < each <= 8 for each in self.scales):
+            raise ValueError(f"scales must be above 0 and at most 8, got {self.scales}")
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(was_training)
+
+
+def whole_pictures(
+    model: Segmenter,
+    data: Dataset,
+    size: tuple[int, int] | None,
+    indices: Sequence[int],
+    description: str,
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """The model's input [1, 3, H, W] and any labels [1, H, W], on its device."""
+    device = next(model.parameters()).device
+    for index in track(indices, description):
+        picture, labels = data.read(index)
+        if size:
+            picture = picture.resize(size[::-1], Image.Resampling.BICUBIC)
+        if size and labels is not None:
+            labels = np.asarray(
+                Image.fromarray(labels).resize(size[::-1], Image.Resampling.NEAREST)
+            )
+        x = model.preprocessing(pictures.as_batch(picture).to(device))
+        yield x, None if labels is None else torch.tensor(labels, device=device)[None].long()
+
+
+def mean_logits(model: Segmenter, x: Tensor, protocol: Protocol) -> Tensor:
+    """At the size of `x`."""
+    total, size = torch.zeros((), device=x.device), (x.shape[2], x.shape[3])
+    for scale in protocol.scales:
+        scaled = resize(x, [max(1, int(side * scale)) for side in size])
+        total = total + model.logits(scaled, size, wrap=protocol.wrap)
+        if protocol.flip:
+            total = total + model.logits(scaled.flip(3), size, wrap=protocol.wrap).flip(3)
+    return total / (len(protocol.scales) * (1 + protocol.flip))
+
+
+def evaluate(
+    model: Segmenter,
+    data: Dataset,
+    protocol: Protocol | None = None,
+    indices: Sequence[int] | None = None,
+) -> scores.Scores:
+    """`data` must have the model's classes, in its order."""
+    protocol, classes = protocol or Protocol(), len(data.classes)
+    if classes != len(model.classes.names):
+        raise ValueError(
+            f"the model has {len(model.classes.names)} classes, and the data {classes}"
+        )
+    confusion = torch.zeros(scores.DIRECTIONS, classes, classes + 1, dtype=torch.int64)
+    with evaluating(model):
+        chosen = range(len(data)) if indices is None else indices
+        for x, labels in whole_pictures(model, data, protocol.size, chosen, "Evaluating"):
+            assert labels is not None
+            if tuple(protocol.scales) == (1,) and not protocol.flip:
+                predicted = model.predict(x, wrap=protocol.wrap)
+            else:
+                predicted = model.as_labels(mean_logits(model, x, protocol).max(1).indices)
+            confusion += scores.count(predicted, labels, classes, protocol.direction_offset).cpu()
+    return scores.Scores(confusion, data.classes)

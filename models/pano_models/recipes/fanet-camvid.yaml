@@ -1,0 +1,7 @@
+# FANet-34 from ImageNet weights, sized for two CPU cores.
+extends: default
+model: fanet
+pretrained: true
+steps: 600
+augment: {size: 360x480}
+optimiser: {head_factor: 2}

@@ -1,0 +1,3 @@
+extends: trans4pass-cityscapes
+classes: indoor
+epochs: 40

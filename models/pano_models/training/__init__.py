@@ -1,0 +1,101 @@
+"""Supervised training, and the loop that adaptation shares. Needs the `train` extra."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from pano_models.extras import needing
+
+with needing("train", "training"):
+    import torch
+
+    from pano_models import Classes, Segmenter, create_model, load_model
+    from pano_models.data.dataset import has_split, open_dataset
+    from pano_models.training import settings
+    from pano_models.training.loop import Data, fit
+    from pano_models.training.machine import Machine, process_count
+    from pano_models.training.method import Context, Method, Stage, Step
+    from pano_models.training.settings import TrainRecipe
+    from pano_models.training.starting import with_classes
+    from pano_models.training.supervised import Supervised
+
+__all__ = [
+    "Context",
+    "Data",
+    "Machine",
+    "Method",
+    "Stage",
+    "Step",
+    "Supervised",
+    "TrainRecipe",
+    "fit",
+    "train",
+]
+
+
+def _starting_model(
+    recipe: TrainRecipe, classes: tuple[str, ...], given: Segmenter | None
+) -> Segmenter:
+    torch.manual_seed(recipe.seed)
+    if given is not None:
+        if len(given.classes.names) != len(classes):
+            raise ValueError(
+                f"the model has {len(given.classes.names)} classes, and the data {len(classes)}"
+            )
+        return with_classes(given, classes)
+    if recipe.weights:
+        model = load_model(recipe.weights, **recipe.model_options)
+        if model.architecture and recipe.model not in (None, model.architecture[0]):
+            raise ValueError(f"{recipe.weights} holds {model.architecture[0]}, not {recipe.model}")
+        return with_classes(model, classes)
+    assert recipe.model
+    # FANet's released attention would fail on any other size than that of its training crops.
+    options = ({"averaged": True} if recipe.model == "fanet" else {}) | recipe.model_options
+    model = create_model(
+        recipe.model, len(classes), pretrained_encoder=recipe.pretrained, **options
+    )
+    model.classes = Classes.named(classes)
+    return model
+
+
+def train(
+    out: str | os.PathLike[str],
+    recipe: str | Path = "default",
+    *,
+    network: Segmenter | None = None,
+    machine: Machine | None = None,
+    **changes: Any,
+) -> list[dict[str, Any]]:
+    """`pano train`: run a recipe with `changes` to its keys, and return the validation scores.
+
+    `network` is a model of your own to train in place, instead of the recipe's.
+    """
+    chosen = settings.load(TrainRecipe, recipe, changes)
+    settings.require(
+        "training",
+        {
+            "--data": chosen.data,
+            "--model or --weights": network or chosen.model or chosen.weights,
+            "--steps": chosen.steps or chosen.epochs,
+        },
+    )
+    source = open_dataset(
+        chosen.data, chosen.split, classes=chosen.classes, class_map=chosen.class_map
+    )
+    validation = None
+    if folders := chosen.val or [each for each in chosen.data if has_split(each, chosen.val_split)]:
+        validation = open_dataset(
+            folders, chosen.val_split, classes=source.classes, class_map=chosen.class_map
+        )
+    epoch = math.ceil(len(source) / chosen.batch_size / process_count())
+    stage = Stage(
+        "training",
+        chosen.steps or math.ceil((chosen.epochs or 1) * epoch),
+        [Supervised(chosen.loss, source.pixel_counts)],
+        chosen.batch_size,
+        chosen.optimiser,
+        chosen.val_every or (epoch if chosen.optimiser.schedule == "plateau" else None),
+    )
+    model = _starting_model(chosen, source.classes, network)
+    return fit(model, [stage], Data(source, validation), chosen, out, machine)
