@@ -110,7 +110,8 @@ def _on_gpu(check, caches, benchmarks):
             path.unlink()
     timing = ["-k", benchmarks, f"--report={check.report}", "--benchmark-quiet"]
     suites = (
-        f"bench/test_{name}.py" for name in ("deform", "remap", "upsample", "attention", "networks")
+        f"bench/test_{name}.py"
+        for name in ("deform", "remap", "upsample", "attention", "regions", "networks")
     )
     check.run("benchmarks", [*PYTEST, *suites, *timing])
 

@@ -7,7 +7,8 @@ import pytest
 import pano_kernels as pk
 from harness.case import Case, plain
 from harness.measure import measure, runs
-from pano_models.adaptation import regions
+
+regions = pytest.importorskip("pano_models.adaptation.regions", exc_type=ImportError)
 
 
 def on_reference(function):

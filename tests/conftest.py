@@ -14,7 +14,6 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pano_kernels as pk
 from pano_kernels.ops import native
-from pano_models import cli
 
 TARGETS = ("reference", "cpu-baseline", "cpu-avx2", "cpu-avx512", "cuda", "triton")
 
@@ -115,6 +114,7 @@ def shared():
 @pytest.fixture
 def pano(monkeypatch, capsys):
     """Runs the command in this process, and gives its exit status and all that it printed."""
+    from pano_models import cli  # The GPU check runs where typer may be missing.
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["pano", *map(str, arguments)])

@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+import pano_kernels as pk
+from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
 from pano_kernels.ops.stitch import stitch, stitch_labels
 from pano_kernels.ops.stitch.functional import LABEL_DTYPES
 from support import compare
@@ -101,3 +103,16 @@ def test_labels_come_from_the_heaviest_camera(backend, dtype, wrap):
     )
     assert output.dtype == dtype
     assert torch.equal(output.cpu().long(), expected)
+
+
+def test_a_stitcher_moves_to_the_device(backend):
+    rig = Rig(Camera.from_fov(90, 60, 100, yaw_deg=yaw, name=str(yaw)) for yaw in (0, 80, 170))
+    stitcher = Stitcher(rig, Cylinder(100, 20), match_exposure=True, mean=[0.5] * 3, std=[0.5] * 3)
+    frames = [
+        torch.randint(top, (2, 60, 90, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+        for top in (256, 150, 200)
+    ]
+    with pk.use_backend("reference"):
+        expected = stitcher(frames)
+    output = stitcher.to(backend.device)([each.to(backend.device) for each in frames])
+    assert (output.cpu() - expected).abs().max() < 3e-3

@@ -90,6 +90,15 @@ def test_layouts(tmp_path, picture, label, ids, classes, expected):
     assert len(open_dataset(tmp_path, "val", labelled=False)) == 1
 
 
+def test_splits_with_other_names_stay_apart(tmp_path):
+    for split in ("training", "validation", "night"):
+        put(tmp_path, f"images/{split}/a.png", f"labels/{split}/a.png")
+    for split, folder in (("train", "training"), ("val", "validation"), ("night", "night")):
+        assert [each.picture.parent.name for each in open_dataset(tmp_path, split).samples] == [
+            folder
+        ]
+
+
 def test_stanfords_folds_colours_and_black_pixels(tmp_path):
     (tmp_path / "assets").mkdir()
     (tmp_path / "assets/semantic_labels.json").write_text(

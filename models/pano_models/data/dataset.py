@@ -68,8 +68,9 @@ def _stored_ids(path: Path, in_colours: bool) -> npt.NDArray[Any]:
 
 def _size_hw(path: Path) -> tuple[int, int]:
     with _naming(path), pictures.open_file(path) as file:
-        # A PNG would be decoded whole in search of EXIF data that it hardly ever has.
-        exif = file.getexif() if file.format != "PNG" or "exif" in file.info else {}
+        # A PNG would be decoded whole in search of EXIF data that it hardly ever has, and
+        # Pillow has turned a TIFF's size already.
+        exif = file.getexif() if file.format not in ("PNG", "TIFF") or "exif" in file.info else {}
         turned = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (file.width, file.height) if turned else (file.height, file.width)
 
@@ -120,7 +121,7 @@ class _Source:
 
 
 def _find(source: str, split: str, labelled: bool, class_map: Path | None) -> _Source:
-    layout, root = layouts.locate(source, labelled)
+    layout, root = layouts.locate(source, split, labelled)
     if not (paths := sorted(layout.find(root, split))):
         raise ValueError(
             f"{root} has no pictures in the split {split!r} of the {layout.name} layout"
@@ -283,5 +284,5 @@ def names_of_outputs(classes: Classes, chosen_set: str | None) -> tuple[str, ...
 
 
 def has_split(source: str, split: str) -> bool:
-    layout, root = layouts.locate(source, True)
+    layout, root = layouts.locate(source, split, True)
     return layout.has_splits and any(layout.find(root, split))

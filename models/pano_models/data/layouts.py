@@ -11,6 +11,7 @@ from pano_models import pictures
 from pano_models.data.class_maps import STORED_IDS, Meanings
 
 _USUAL_SPLITS = ("train", "val", "test")
+_LONGER_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Layout:
         return "{}" in self.pictures
 
     def find(self, root: Path, split: str) -> Iterator[Path]:
-        for part in self.splits.get(split, [split]):
-            for path in root.glob(self.pictures.format(part)):
+        for glob in dict.fromkeys(map(self.pictures.format, self.splits.get(split, [split]))):
+            for path in root.glob(glob):
                 hidden = any(each.startswith(".") for each in path.relative_to(root).parts)
                 if path.suffix.lower() in pictures.SUFFIXES and not hidden:
                     yield path
@@ -44,9 +45,9 @@ class Layout:
         paths = [root / re.sub(self.pattern, each, relative) for each in self.labels]
         return next(filter(Path.exists, paths), paths[0])
 
-    def is_at(self, root: Path) -> bool:
+    def is_at(self, root: Path, split: str) -> bool:
         return any(root.glob(self.marker)) and any(
-            any(self.find(root, split)) for split in _USUAL_SPLITS
+            any(self.find(root, each)) for each in (split, *_USUAL_SPLITS)
         )
 
 
@@ -99,7 +100,9 @@ def _folders() -> Iterator[Layout]:
     ):
         labels = tuple(rf"\1{folder}/\2{ending}.png" for folder in folders for ending in endings)
         for glob in (f"{{}}/{images}/**/*", f"{images}/{{}}/**/*", f"{images}/**/*"):
-            yield Layout("folder", glob, rf"^((?:[^/]+/)??){images}/(.*)\.\w+$", labels)
+            yield Layout(
+                "folder", glob, rf"^((?:[^/]+/)??){images}/(.*)\.\w+$", labels, splits=_LONGER_NAMES
+            )
 
 
 _SCENES = {
@@ -152,14 +155,14 @@ LAYOUTS = (
 UNLABELLED = Layout("pictures", "**/*", "", ())
 
 
-def locate(source: str, labelled: bool) -> tuple[Layout, Path]:
+def locate(source: str, split: str, labelled: bool) -> tuple[Layout, Path]:
     """From DIR, or LAYOUT:DIR."""
     name, _, rest = source.partition(":")
     named = [each for each in LAYOUTS if each.name == name] if rest else []
     root = Path(rest if named else source).expanduser()
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder")
-    found = [each for each in named or LAYOUTS if each.is_at(root)] or named
+    found = [each for each in named or LAYOUTS if each.is_at(root, split)] or named
     if sum(each.ids_in_colours for each in found) > 1:
         raise ValueError(
             f"{root} has both kinds of picture; say stanford-pinhole:{root} or stanford-pano:{root}"

@@ -13,6 +13,8 @@ from pano_models.data import Dataset
 from pano_models.training.augmentation import Augmenter
 from pano_models.training.settings import Augment
 
+_LARGEST_CROP = 512, 1024  # where no size is given
+
 
 class Batch(NamedTuple):
     pictures: Tensor  # uint8 [B, 3, H, W]
@@ -38,9 +40,15 @@ class Stream(torch_data.Dataset[Batch | str]):
     ) -> None:
         self.data, self.batch_size, self.seed = data, batch_size, tuple(seed)
         self.rank, self.processes = rank, processes
-        self.augmenter = Augmenter(
-            augment, augment.size or augment.resize or data.read(0)[0].size[::-1]
-        )
+        size = augment.size or augment.resize
+        if size is None:
+            width, height = data.read(0)[0].size
+            size = (
+                (min(height, _LARGEST_CROP[0]), min(width, _LARGEST_CROP[1]))
+                if augment.scale
+                else (height, width)
+            )
+        self.augmenter = Augmenter(augment, size)
 
     def _sample(self, number: int) -> tuple[Tensor, Tensor]:
         epoch, place = divmod(number, len(self.data))

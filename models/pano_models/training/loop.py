@@ -67,13 +67,8 @@ class _Run:
         folder: RunFolder,
         machine: Machine,
     ) -> None:
-        self.stages, self.data, self.recipe, self.folder, self.machine = (
-            stages,
-            data,
-            recipe,
-            folder,
-            machine,
-        )
+        self.stages, self.data, self.recipe = stages, data, recipe
+        self.folder, self.machine = folder, machine
         self.fabric = machine.launch(recipe.precision)
         if self.fabric.world_size > 1 and self.fabric.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(model)
@@ -227,19 +222,16 @@ class _Run:
         if is_last := step == stage.steps:
             for method in stage.methods:
                 method.finish(context)
-        if (is_last or step % (stage.val_every or math.inf) == 0) and (
-            score := self._score(stage.name, context)
-        ) is not None:
+        is_due = is_last or step % (stage.val_every or math.inf) == 0
+        if is_due and (score := self._score(stage.name, context)) is not None:
             self.position.plateau.update(score, stage.optimiser.patience)
         if is_last or step % self.machine.save_every == 0:
             for name, batch in (("source", source), ("target", target)):
                 if batch:
                     self.curves.show(name, self.model, batch, batch is source, self._steps_done)
             if is_last:
-                self.position, self.optimiser_state = (
-                    Position(self.position.stage + 1, scores=self.position.scores),
-                    {},
-                )
+                self.position = Position(self.position.stage + 1, scores=self.position.scores)
+                self.optimiser_state = {}
             self._save([] if is_last else optimisers)
 
     def run(self) -> None:
