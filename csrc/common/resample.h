@@ -112,11 +112,10 @@ struct Span {
   Float start, end;  // from the edge of the first
 
   PANO_INLINE Span(Float centre, Float size) {
-    const Float whole = Lanes::floor(centre), low = centre - whole + (0.5f - 0.5f * size);
-    const Float before = Lanes::floor(low);
-    start = low - before;
+    const Float low = centre + (0.5f - 0.5f * size), whole = Lanes::floor(low);
+    start = low - whole;
     end = start + size;
-    first = Lanes::to_int(whole + before);
+    first = Lanes::to_int(whole);
     count = -Lanes::to_int(Lanes::floor(-end));
   }
 

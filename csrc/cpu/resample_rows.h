@@ -14,7 +14,7 @@ template <class T, int Count>
 class Elements {
  public:
   static constexpr int kPerWord = 4 / sizeof(T), kNeeded = blocks_of(Count, kPerWord);
-  static constexpr int kWords = kNeeded <= 2 ? kNeeded : round_up(kNeeded, 2);
+  static constexpr int kWords = kNeeded <= 2 ? kNeeded : round_up(kNeeded, 4);
   static constexpr int kReach = kWords * kPerWord;  // the elements that are touched
 
   static constexpr float kUnit = 1;  // of `total`
@@ -68,7 +68,7 @@ class Bytes {
     const BitsVec fixed = BitsVec(Lanes::to_int(weight * (65536.0f / Rows) + 0.5f));
     const ShortVec factor = ShortVec(fixed | fixed << 16);
 #pragma GCC unroll 8
-    for (int k = 0; k < kWords; ++k) {
+    for (int k = 0; k < kUsed; ++k) {
       totals_[k][0] += multiply_high(ShortVec(words[k]) << 8, factor);
       totals_[k][1] += multiply_high(ShortVec(words[k]) & 0xff00, factor);
     }
@@ -81,8 +81,8 @@ class Bytes {
   static constexpr float kUnit = Rows / 256.0f;  // of `total`
 
  private:
-  static constexpr int kWords = Elements<uint8_t, Count>::kWords;
-  ShortVec totals_[kWords][2] = {};
+  static constexpr int kWords = Elements<uint8_t, Count>::kWords, kUsed = blocks_of(Count, 4);
+  ShortVec totals_[kUsed][2] = {};
 };
 
 }  // namespace pano::cpu::PANO_ISA

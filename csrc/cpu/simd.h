@@ -149,32 +149,57 @@ PANO_INLINE Vec load_quads(const T* base, const int32_t* places) {
 #endif
 }
 
+// Those 16 bytes and the following, in half as many loads where vectors are wide enough.
+template <class T, int Quads>
+PANO_INLINE void load_quads(const T* base, const int32_t* places, Vec (&quads)[Quads]) {
+  int k = 0;
+#if defined(__AVX512F__)
+#pragma GCC unroll 2
+  for (; k + 2 <= Quads; k += 2, base += 32 / sizeof(T)) {
+    const auto two = [&](int i) {
+      return _mm512_insertf32x8(_mm512_castps256_ps512(load<__m256>(base + places[8 * i])),
+                                load<__m256>(base + places[8 * i + 4]), 1);
+    };
+    const Vec low = two(0), high = two(1);
+    quads[k] = _mm512_shuffle_f32x4(low, high, 0x88),
+    quads[k + 1] = _mm512_shuffle_f32x4(low, high, 0xdd);
+  }
+#endif
+#pragma GCC unroll 4
+  for (; k < Quads; ++k, base += 16 / sizeof(T)) quads[k] = load_quads(base, places);
+}
+
+// From what was loaded for the first, second, third and fourth lanes of each block, to their words.
+template <int Quads>
+PANO_INLINE void turn_quads(const Vec (&quads)[4][Quads], BitsVec (&words)[4 * Quads]) {
+#pragma GCC unroll 4
+  for (int k = 0; k < Quads; ++k) {
+    const Vec zipped[4] = {shuffle<ZipInQuads<1, 0>>(quads[0][k], quads[1][k]),
+                           shuffle<ZipInQuads<1, 0>>(quads[2][k], quads[3][k]),
+                           shuffle<ZipInQuads<1, 1>>(quads[0][k], quads[1][k]),
+                           shuffle<ZipInQuads<1, 1>>(quads[2][k], quads[3][k])};
+    for (int i = 0; i < 4; i += 2) {
+      words[4 * k + i] = BitsVec(shuffle<ZipInQuads<2, 0>>(zipped[i], zipped[i + 1]));
+      words[4 * k + i + 1] = BitsVec(shuffle<ZipInQuads<2, 1>>(zipped[i], zipped[i + 1]));
+    }
+  }
+}
+
 // Lane i of words[k] becomes the kth 32-bit word from base + places[i].
 template <class T, int Words>
 PANO_INLINE void gather_words(const T* base, const int32_t* places, BitsVec (&words)[Words]) {
-  constexpr int kPerWord = 4 / sizeof(T);
-#pragma GCC unroll 4
-  for (int k = 0; k + 4 <= Words; k += 4) {
-    Vec quads[4], zipped[4];
-    for (int i = 0; i < 4; ++i) quads[i] = load_quads(base + k * kPerWord, places + i);
-    for (int i = 0; i < 2; ++i) {
-      zipped[i] = shuffle<ZipInQuads<1, 0>>(quads[2 * i], quads[2 * i + 1]);
-      zipped[2 + i] = shuffle<ZipInQuads<1, 1>>(quads[2 * i], quads[2 * i + 1]);
-    }
-    for (int i = 0; i < 4; i += 2) {
-      words[k + i] = BitsVec(shuffle<ZipInQuads<2, 0>>(zipped[i], zipped[i + 1]));
-      words[k + i + 1] = BitsVec(shuffle<ZipInQuads<2, 1>>(zipped[i], zipped[i + 1]));
-    }
-  }
-  if constexpr (Words % 4 == 2) {
-    Vec first, second;
-    gather_pairs(base + (Words - 2) * kPerWord, places, first, second);
-    words[Words - 2] = BitsVec(first), words[Words - 1] = BitsVec(second);
-  } else if constexpr (Words == 1) {
+  if constexpr (Words == 1) {
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) words[0][lane] = load<uint32_t>(base + places[lane]);
+  } else if constexpr (Words == 2) {
+    Vec first, second;
+    gather_pairs(base, places, first, second);
+    words[0] = BitsVec(first), words[1] = BitsVec(second);
   } else {
-    static_assert(Words % 4 == 0);
+    Vec quads[4][Words / 4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) load_quads(base, places + i, quads[i]);
+    turn_quads(quads, words);
   }
 }
 
