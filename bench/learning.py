@@ -34,7 +34,7 @@ STREET = "--model erfnet --lr 3e-3 --size 64x96"
 
 
 def pano(command):
-    print("pano", command, flush=True)
+    print(f"pano {command}\n", end="", flush=True)  # in one piece, among other threads' lines
     arguments = [sys.executable, "-m", "pano_models", *shlex.split(command)]
     result = subprocess.run(
         arguments, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True
@@ -129,7 +129,8 @@ def adapting(source, data):
     command = f"adapt --weights {source}/model.safetensors {data}"
     return {
         "source only": f"{command} --modules source",
-        "statistics only": f"{command} --modules statistics",
+        # The panoramas pass through BatchNorm, but no loss of theirs counts.
+        "BatchNorm only": f"{command} --modules adam --set factors.adam=0",
         "P2PDA": command,
         "MPA": f"{command} --recipe mpa",
     }
@@ -193,20 +194,16 @@ def street(_):
 
 
 def modules(_):
-    """On one seed: each module in turn, then the two methods without fresh statistics."""
-    runs, names = (
-        street_runs([0])[0],
-        ("statistics", "sdam", "adam", "rcdam", "fcdam", "self-training"),
-    )
-    commands = {"statistics only": runs["statistics only"]}
-    for count in range(2, len(names)):
-        commands[f"adding {names[count - 1]}"] = (
+    """On one seed: each of P2PDA's modules in turn, and MPA's last."""
+    runs, names = street_runs([0])[0], ("sdam", "adam", "rcdam", "fcdam", "self-training")
+    commands = {name: runs[name] for name in ("source only", "BatchNorm only")}
+    for count in range(1, len(names)):
+        commands[f"with {names[count - 1]}"] = (
             f"{runs['P2PDA']} --modules {','.join(names[:count])}"
         )
     commands["P2PDA"] = runs["P2PDA"]
-    commands["P2PDA without statistics"] = f"{runs['P2PDA']} --modules {','.join(names[1:])}"
-    commands["MPA without prototypes"] = f"{runs['MPA']} --modules sdam,pseudo-labels,statistics"
-    commands["MPA without statistics"] = f"{runs['MPA']} --modules sdam,pseudo-labels,mpa"
+    commands["MPA without prototypes"] = f"{runs['MPA']} --modules sdam,pseudo-labels"
+    commands["MPA"] = runs["MPA"]
     scores = run_all({folder_for(name, 0): command for name, command in commands.items()})
     print_table(
         ["Modules", "mIoU"],

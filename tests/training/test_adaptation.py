@@ -24,7 +24,6 @@ from support.small_network import Small, same_weights
 QUICK = {
     "steps": 6,
     "batch_size": 2,
-    "statistics_batches": 2,
     "prototype_every": 4,
     "region_width": 8,
     "threshold": 0.1,
@@ -119,19 +118,14 @@ def test_pseudo_labels_keep_at_least_half_of_the_pixels(run, tmp_path):
     assert 0.49 < (labels != 255).mean() < 1
 
 
-def test_statistics_come_from_the_panoramas(run, street):
-    weights, _ = run(
-        "p2pda", modules=["statistics"], statistics_batches=6, **{"target_augment.flip": 0}
-    )
-    data, model = open_dataset(street / "panorama"), Small()
-    model.load_state_dict(weights)
-    x = (
-        torch.tensor(np.array([data.read(index)[0] for index in range(12)])).permute(0, 3, 1, 2)
-        / 255
-    )
-    torch.testing.assert_close(
-        weights["encoder.0.1.running_mean"], model.encoder[0][0](x).mean((0, 2, 3))
-    )
+def test_chosen_modules_get_all_the_steps(run, street):
+    def stages(*modules):
+        _, scores = run("p2pda", modules=modules, val=street / "panorama")
+        return [(each["stage"], each["step"]) for each in scores[1:]]
+
+    assert stages("sdam") == [("alignment", 4), ("confidence", 6)]
+    assert stages("self-training") == [("self-training", 6)]
+    assert stages("source")[-1] == ("self-training", 6)
 
 
 @pytest.mark.parametrize(
@@ -201,10 +195,13 @@ from pano_models.training import Machine
 from support.small_network import Small
 
 street, out, rank = sys.argv[1], sys.argv[2], os.environ["RANK"]
-finished = {{}}
-prototypes.Prototypes.finish = lambda self, context: finished.update(
-    memory=self.memory, own=self._latest, recent=self.recent
-)
+finished, after_step = {{}}, prototypes.Prototypes.after_step
+
+def watch(self, *arguments):
+    after_step(self, *arguments)
+    finished.update(memory=self.memory, own=self._latest, recent=self.recent)
+
+prototypes.Prototypes.after_step = watch
 model = Small(seed=0)
 scores = adapt(
     out + "/run", "mpa", network=model, machine=Machine("cpu"), data=street + "/pinhole",

@@ -16,7 +16,6 @@ MethodName = Literal[
     "self-training",
     "pseudo-labels",
     "mpa",
-    "statistics",
 ]
 
 
@@ -66,7 +65,6 @@ class AdaptRecipe(Recipe):
     pseudo_label_scales: tuple[PositiveFloat, ...] = (0.5, 0.75, 1, 1.25, 1.5, 1.75)
     prototype_momentum: Share = 0.999
     prototype_every: PositiveInt = 100
-    statistics_batches: PositiveInt = 50
 
     @pydantic.model_validator(mode="before")
     @classmethod

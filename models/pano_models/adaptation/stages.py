@@ -9,11 +9,8 @@ from pano_models.adaptation.prototypes import Prototypes
 from pano_models.adaptation.pseudo_labels import PseudoLabels
 from pano_models.adaptation.region_branch import RegionBranch
 from pano_models.adaptation.settings import AdaptRecipe
-from pano_models.adaptation.statistics import TargetStatistics
 from pano_models.training.method import Method, Stage
 from pano_models.training.supervised import Supervised, class_weights
-
-_WITHOUT_LOSS = {"statistics"}
 
 
 def _names_by_stage(recipe: AdaptRecipe) -> dict[str, list[str]]:
@@ -33,7 +30,12 @@ def _names_by_stage(recipe: AdaptRecipe) -> dict[str, list[str]]:
     for name, methods in chosen.items():
         if "mpa" in methods and "pseudo-labels" not in methods[: methods.index("mpa")]:
             raise ValueError(f"in stage {name}, mpa needs pseudo-labels before it")
-    return {name: methods for name, methods in chosen.items() if set(methods) - _WITHOUT_LOSS}
+    # A stage that the filter has left without panoramas would undo the others' work.
+    if recipe.modules and (
+        adapting := {name: each for name, each in chosen.items() if set(each) - {"source"}}
+    ):
+        return adapting
+    return {name: methods for name, methods in chosen.items() if methods}
 
 
 def build(
@@ -83,10 +85,8 @@ def build(
                 ]
             case "pseudo-labels":
                 return [PseudoLabels(factors.pseudo_labels, recipe.pseudo_label_scales)]
-            case "mpa":
-                return [Prototypes(factors.mpa, recipe.prototype_momentum, recipe.prototype_every)]
             case _:
-                return [TargetStatistics(recipe.statistics_batches)]
+                return [Prototypes(factors.mpa, recipe.prototype_momentum, recipe.prototype_every)]
 
     if not 0 < len(names) <= steps:
         raise ValueError(f"{steps} steps cannot be shared among {len(names)} stages")

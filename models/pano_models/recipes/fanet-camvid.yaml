@@ -2,6 +2,6 @@
 extends: default
 model: fanet
 pretrained: true
-steps: 600
+steps: 400
 augment: {size: 360x480}
 optimiser: {head_factor: 2}

@@ -10,7 +10,6 @@ factors: {mpa: 0.01}
 pseudo_label_scales: [1, 1.5, 2]
 prototype_every: 10
 prototype_momentum: 0.9
-statistics_batches: 25
 stages:
-  warm-up: {methods: [source, sdam, statistics]}
-  prototypes: {share: 4, methods: [source, sdam, pseudo-labels, mpa, statistics]}
+  warm-up: {methods: [source, sdam]}
+  prototypes: {share: 4, methods: [source, sdam, pseudo-labels, mpa]}

@@ -8,8 +8,7 @@ loss: {class_weights: data, aux: 0.4}
 discriminators: {lr: 3.0e-4, width: 16}
 factors: {main_with_rcdam: 1, adam: 0.002, fcdam: 0.01, self_training: 0.2}
 region_width: 64
-statistics_batches: 25
 stages:
-  alignment: {share: 2, methods: [source, sdam, adam, rcdam, statistics]}
-  confidence: {methods: [source, sdam, adam, rcdam, fcdam, statistics]}
-  self-training: {share: 2, methods: [source, self-training, statistics]}
+  alignment: {share: 2, methods: [source, sdam, adam, rcdam]}
+  confidence: {methods: [source, sdam, adam, rcdam, fcdam]}
+  self-training: {share: 2, methods: [source, self-training]}

@@ -219,9 +219,7 @@ class _Run:
     ) -> None:
         """Score, show and save, where each is due."""
         step = self.position.step
-        if is_last := step == stage.steps:
-            for method in stage.methods:
-                method.finish(context)
+        is_last = step == stage.steps
         is_due = is_last or step % (stage.val_every or math.inf) == 0
         if is_due and (score := self._score(stage.name, context)) is not None:
             self.position.plateau.update(score, stage.optimiser.patience)

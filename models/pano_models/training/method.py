@@ -116,9 +116,6 @@ class Method(nn.Module):
     def after_step(self, step: int, context: Context) -> None:
         """Called when the weights have moved."""
 
-    def finish(self, context: Context) -> None:
-        """Called after a stage's last step, before it is scored."""
-
 
 @dataclass(frozen=True)
 class Stage:
