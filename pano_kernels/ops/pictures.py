@@ -13,10 +13,8 @@ MAX_SIDE = int(sampling.FAR)
 Picture = tuple[native.View | None, int, int]
 
 
-def check(
-    op: str, name: str, value: Tensor, dtypes: Sequence[torch.dtype], like: Tensor | None = None
-) -> None:
-    tensors.check_tensor(op, name, value, "B, C, H, W", like, dtypes)
+def check(op: str, name: str, value: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    tensors.check_tensor(op, name, value, "B, C, H, W", dtypes=dtypes)
     tensors.check_filled(op, name, value)
     height, width = value.shape[2:]
     if height > MAX_SIDE or width > MAX_SIDE:

@@ -11,7 +11,7 @@ from pano_models.labels import CITYSCAPES, INDOOR, SYNPASS
 
 Meanings = Mapping[int, str | None]  # None is void
 
-_MOST_IDS = 2**16
+MOST_IDS = 2**16
 _CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
 
 CLASS_SETS: dict[str, tuple[str, ...]] = {
@@ -119,8 +119,8 @@ def _ids(value: Any) -> Meanings:
         for key, name in (enumerate(value) if isinstance(value, list) else value.items())
     ]
     for key, _ in pairs:
-        if not key.isdecimal() or int(key) >= _MOST_IDS:
-            raise ValueError(f"an id must be a whole number below {_MOST_IDS}, got {key!r}")
+        if not key.isdecimal() or int(key) >= MOST_IDS:
+            raise ValueError(f"an id must be a whole number below {MOST_IDS}, got {key!r}")
     return {int(key): _name(name) for key, name in sorted(pairs, key=lambda pair: int(pair[0]))}
 
 

@@ -17,6 +17,7 @@ from pano_models import pictures
 from pano_models.data import layouts
 from pano_models.data.class_maps import (
     CLASS_SETS,
+    MOST_IDS,
     ClassMap,
     Meanings,
     class_set,
@@ -29,7 +30,6 @@ from pano_models.progress import track
 Labels = npt.NDArray[np.uint8]
 
 CLASS_MAP_NAME = "classes.yaml"
-_IDS = 2**16
 _FAULTS_SHOWN = 10
 
 
@@ -61,8 +61,8 @@ def _stored_ids(path: Path, in_colours: bool) -> npt.NDArray[Any]:
                 "it holds colours; a label picture must hold ids, in grey or a palette"
             )
         ids = ids[..., 0]
-    if ids.dtype.kind == "f" or ids.min() < 0 or ids.max() >= _IDS:
-        raise ValueError(f"its ids must be whole numbers below {_IDS}")
+    if ids.dtype.kind == "f" or ids.min() < 0 or ids.max() >= MOST_IDS:
+        raise ValueError(f"its ids must be whole numbers below {MOST_IDS}")
     return ids.astype(np.uint8) if ids.dtype == bool else ids
 
 
@@ -149,7 +149,7 @@ def _find(source: str, split: str, labelled: bool, class_map: Path | None) -> _S
 
 def _check(source: _Source, class_count: int) -> None:
     """Counts the stored ids, or raises an error that lists the files at fault."""
-    known = np.zeros(_IDS, bool)
+    known = np.zeros(MOST_IDS, bool)
     known[list(source.meanings or [*range(class_count), VOID])] = True
 
     def count(sample: Sample) -> Any:
@@ -173,7 +173,7 @@ def _check(source: _Source, class_count: int) -> None:
             )
         return present, counts[present]
 
-    source.id_counts, faults = np.zeros(_IDS, np.int64), []
+    source.id_counts, faults = np.zeros(MOST_IDS, np.int64), []
     pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
     try:
         for result in track(
@@ -261,7 +261,7 @@ def open_dataset(
     samples, counts = [], np.zeros(VOID + 1, np.int64)
     for source in found:
         refuse_near_misses(names, source.meanings or {})
-        lookup = np.full(_IDS, VOID, np.uint8)
+        lookup = np.full(MOST_IDS, VOID, np.uint8)
         for id, name in (source.meanings or dict(enumerate(names))).items():
             lookup[id] = VOID if (place := place_among(names, name)) is None else place
         if not source.id_counts[lookup != VOID].any():

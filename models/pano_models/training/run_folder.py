@@ -101,16 +101,13 @@ class RunFolder:
         own_format.write(state, {**_description(model), METADATA_KEY: facts}, self.checkpoint)
 
     def load(self, model: Segmenter) -> tuple[dict[str, Tensor], Position]:
-        prefix = own_format.RUN_PREFIX
         with reading.naming(self.checkpoint):
             stored = reading.read(self.checkpoint)
             _check_version(facts := json.loads(stored.metadata.get(METADATA_KEY, "null")))
-            weights = {
-                key: each for key, each in stored.state.items() if not key.startswith(prefix)
-            }
+            weights = own_format.weights_in(stored)
             load_strictly(model, weights, "this run's model")
         others = {
-            key.removeprefix(prefix): each
+            key.removeprefix(own_format.RUN_PREFIX): each
             for key, each in stored.state.items()
             if key not in weights
         }

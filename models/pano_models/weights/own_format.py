@@ -66,6 +66,11 @@ def save_model(model: Segmenter, path: str | os.PathLike[str]) -> None:
     write(model.state_dict(), describe(model), Path(path))
 
 
+def weights_in(stored: Stored) -> dict[str, Tensor]:
+    """Without what a checkpoint holds beside them."""
+    return {key: each for key, each in stored.state.items() if not key.startswith(RUN_PREFIX)}
+
+
 def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
     try:
         description = json.loads(stored.metadata[METADATA_KEY])
@@ -83,7 +88,6 @@ def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
         model = catalogue.build(name, classes.output_count, description["options"] | options)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"its description is damaged ({error!r})") from error
-    state = {key: each for key, each in stored.state.items() if not key.startswith(RUN_PREFIX)}
-    load_strictly(model, state, name)
+    load_strictly(model, weights_in(stored), name)
     model.classes, model.preprocessing = classes, preprocessing
     return model
