@@ -89,7 +89,8 @@ def attend(
     if LAYER.own_queries:
         total *= (1 / sums)[:, None]
         row = first_own + tl.arange(0, OWN)
-        tl.store(log_sums + row, largest + tl.log2(sums), (row < owners) & (first_channel == 0))
+        if first_channel == 0:
+            tl.store(log_sums + row, largest + tl.log2(sums), row < owners)
     output = _head(output, output_strides, part * maps + map, LAYER.channels, LAYER)
     write(output, output_strides, first_own, owners, first_channel, total, LAYER.channels, LAYER)
 
