@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from harness import chart, results, targets
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 
 _SECTIONS = {
     "Deformable ops": r"stem|dpe|dmlp|dcn",
@@ -149,7 +149,7 @@ def write_docs(report, folder):
         folder / "speed.svg": chart.svg(works),
     }
     for path, text in pages.items():
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             temporary.write_text(text, "utf-8")
 
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 
 
 def read(path):
@@ -24,5 +24,5 @@ def update(path, section, entries):
 
     text = ",\n".join(f" {json.dumps(key)}: {lines(value)}" for key, value in report.items())
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with replacing(Path(path)) as temporary:
+    with atomic_write(Path(path)) as temporary:
         temporary.write_text("{\n" + text + "\n}\n")

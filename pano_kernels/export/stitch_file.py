@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Stitcher
 from pano_kernels.ops.stitch import Table
 
@@ -54,5 +54,5 @@ def write_stitch_file(
         ("u1", stitcher.valid.numpy()),
     )
     content = MAGIC + b"".join(np.asarray(values, kind).tobytes() for kind, values in sections)
-    with replacing(Path(path)) as temporary:
+    with atomic_write(Path(path)) as temporary:
         temporary.write_bytes(content + zlib.crc32(content).to_bytes(4, "little"))

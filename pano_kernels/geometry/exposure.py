@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from pano_kernels.geometry.constants import Constants
 from pano_kernels.geometry.mapping import Sight
 from pano_kernels.ops import tensors
 from pano_kernels.ops.remap import remap
@@ -15,7 +16,7 @@ _DARKEST = 0.01  # of the mean level; added to both sides of a ratio
 MAX_GAIN = 4.0
 
 
-class Exposure(nn.Module):
+class Exposure(Constants):
     """A gain for each camera and frame: the least-squares fit to the overlaps' log ratios."""
 
     probes: Tensor  # [cameras, 1, P, 2]: the same points of the scene in each camera
@@ -41,9 +42,9 @@ class Exposure(nn.Module):
         sizes = both.sum(2)
         weights = sizes * (sizes > 0).sum() / sizes.sum().clamp(min=1)
         system = (weights.sum(1) + _PULL_TO_ONE).diag() - weights
-        self.register_buffer("probes", probes, persistent=False)
-        self.register_buffer("overlaps", both / sizes.clamp(min=1)[..., None], persistent=False)
-        self.register_buffer("solution", system.inverse()[..., None] * weights, persistent=False)
+        self.add_constant("probes", probes)
+        self.add_constant("overlaps", both / sizes.clamp(min=1)[..., None])
+        self.add_constant("solution", system.inverse()[..., None] * weights)
 
     def forward(self, frames: Sequence[Tensor]) -> Tensor:
         """[B, cameras]."""

@@ -2,12 +2,16 @@
 
 Past some angle a lens's polynomial folds back, and would show rays from outside as ghosts inside
 the picture. A lens's `field` ends there.
+
+A rational fit often has a root above the line that nearly cancels one below it. In a thin ring
+there the formula swings wildly, though the lens does not, and is replaced by a straight line.
 """
 
 import abc
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +20,8 @@ from torch import Tensor
 
 _KNOTS = 4096
 _NEWTON_STEPS = 40
+_CANCELLATION = 1e-10  # what rounding may leave of a rational lens's formula
+_RING_WIDTHS = np.radians(np.geomspace(1e-3, 6, 64))
 
 
 def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
@@ -31,11 +37,33 @@ def _derivative(coefficients: Sequence[float]) -> list[float]:
     return [power * each for power, each in enumerate(coefficients)][1:]
 
 
-def _first_zero(*polynomials: Polynomial) -> float:
+def _zeros(*polynomials: Polynomial) -> list[float]:
+    """The positive ones, in order."""
     # Through the reversed polynomial, whose leading term is 1 however small the others are.
     roots = np.concatenate([np.roots(each.coef) for each in polynomials])
     real = roots.real[(abs(roots.imag) <= 1e-9 * np.abs(roots)) & (roots.real > 1e-12)]
-    return 1 / real.max() if len(real) else math.inf
+    return sorted((1 / real).tolist())
+
+
+class _Ring(NamedTuple):
+    """Between two undistorted radii, the distorted one is `intercept + slope * radius`."""
+
+    inner: float
+    outer: float
+    intercept: float
+    slope: float
+
+
+def _bridge(above: Polynomial, below: Polynomial, middle: float) -> _Ring | None:
+    """The thinnest ring on both sides of which the lens goes on alike, if there is one."""
+    for half in _RING_WIDTHS * (1 + middle**2) / 2:
+        r = np.array([middle - half, middle + half])
+        radii = r * above(r) / below(r)
+        slopes = (above(r) + r * above.deriv()(r) - radii * below.deriv()(r)) / below(r)
+        chord = (radii[1] - radii[0]) / (2 * half)
+        if r[0] > 0 and (abs(slopes - chord) < 0.2 * chord).all():
+            return _Ring(float(r[0]), float(r[1]), float(radii[0] - chord * r[0]), float(chord))
+    return None
 
 
 class Lens(abc.ABC):
@@ -93,10 +121,32 @@ class Brown(Lens):
         above, below = Polynomial(self.above)(r**2), Polynomial(self.below)(r**2)
         tangential = 6 * math.hypot(self.p1, self.p2) * r * below
         along = (r * above).deriv() * below - r * above * below.deriv() - tangential * below
-        self.field = min(max_angle, math.atan(_first_zero(along, above - tangential, below)))
+        self.rings: list[_Ring] = []
+        self.is_rational, end = any(self.below[1:]), math.inf
+        for zero in _zeros(along, above - tangential, below):
+            if self.rings and zero < self.rings[-1].outer:
+                continue
+            if not (ring := self.is_rational and _bridge(above, below, zero)):
+                end = zero
+                break
+            self.rings.append(ring)
+        self.field = min(max_angle, math.atan(end))
 
-    def _scale(self, square: Tensor) -> Tensor:
-        return _horner(self.above, square) / _horner(self.below, square)
+    def _scale(self, square: Tensor, with_slope: bool = False) -> Tensor:
+        """The radial factor or, stacked on it, its derivative by the squared radius."""
+        wide = square.double() if self.is_rational else square  # Both sums may nearly vanish.
+        in_rings = [(wide > ring.inner**2) & (wide < ring.outer**2) for ring in self.rings]
+        plain = functools.reduce(lambda x, inside: x.masked_fill(inside, 0), in_rings, wide)
+        below = _horner(self.below, plain)
+        parts = [_horner(self.above, plain) / below]
+        if with_slope:
+            up, down = (_horner(_derivative(each), plain) for each in (self.above, self.below))
+            parts.append((up - parts[0] * down) / below)
+        for ring, inside in zip(self.rings, in_rings):
+            radius = wide.clamp(min=ring.inner**2).sqrt()
+            bridged = ring.intercept / radius + ring.slope, -ring.intercept / (2 * radius**3)
+            parts = [torch.where(inside, new, old) for old, new in zip(parts, bridged)]
+        return (torch.stack(parts) if with_slope else parts[0]).to(square.dtype)
 
     def _radius(self, angle: Tensor) -> Tensor:
         return angle.tan() * self._scale(angle.tan().square())
@@ -122,22 +172,22 @@ class Brown(Lens):
         # Near the fold the first step would be wild, so it starts a little inside.
         start = start.minimum(0.98 * math.tan(self.field) / radius)
         a, b, previous = u * start, v * start, None
+        tolerance = _tolerance(radius).clamp(min=_CANCELLATION * self.is_rational)
         for _ in range(_NEWTON_STEPS):
             miss_u, miss_v = (now - wanted for now, wanted in zip(self._distort(a, b), (u, v)))
             error = torch.hypot(miss_u, miss_v)
-            if _settled(error, previous, _tolerance(radius)):
+            if _settled(error, previous, tolerance):
                 break
             (step_a, step_b), previous = self._newton_step(a, b, miss_u, miss_v), error
             a, b = a - step_a, b - step_b
-        return a, b, torch.ones_like(a), (error <= _tolerance(radius)) & self._in_field(a, b)
+        return a, b, torch.ones_like(a), (error <= tolerance) & self._in_field(a, b)
 
     def _newton_step(
         self, a: Tensor, b: Tensor, miss_u: Tensor, miss_v: Tensor
     ) -> tuple[Tensor, Tensor]:
         square = a * a + b * b
-        scale = self._scale(square)
-        slopes = [_horner(_derivative(each), square) for each in (self.above, self.below)]
-        slope = 2 * (slopes[0] - scale * slopes[1]) / _horner(self.below, square)
+        scale, half_slope = self._scale(square, with_slope=True)
+        slope = 2 * half_slope
         uu = scale + slope * a * a + 2 * self.p1 * b + 6 * self.p2 * a
         vv = scale + slope * b * b + 6 * self.p1 * b + 2 * self.p2 * a
         uv = slope * a * b + 2 * (self.p1 * a + self.p2 * b)
@@ -155,7 +205,7 @@ class Equidistant(Lens):
             )
         self.terms = (1.0, *coefficients[:4])
         self.slopes = [(2 * power + 1) * each for power, each in enumerate(self.terms)]
-        self.field = min(max_angle, math.pi, math.sqrt(_first_zero(Polynomial(self.slopes))))
+        self.field = min(max_angle, math.pi, *map(math.sqrt, _zeros(Polynomial(self.slopes))))
 
     def _radius(self, angle: Tensor) -> Tensor:
         return angle * _horner(self.terms, angle * angle)

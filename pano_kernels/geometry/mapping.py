@@ -32,6 +32,18 @@ class Scene(NamedTuple):
 
     distance: float | None
     centre: Tensor
+    shape: Panorama | None  # whose cylinder or sphere it lies on; a sphere without one
+
+    def hit(self, origin: Tensor, rays: Tensor) -> tuple[Tensor, Tensor]:
+        """Where rays from `origin` leave the surface, and whether they meet it at all."""
+        assert self.distance is not None
+        radial = (self.shape or Panorama).radial
+        start, along = radial(origin - self.centre), radial(rays)
+        square, middle = along.square().sum(1), along @ start
+        discriminant = middle.square() - square * (start @ start - self.distance**2)
+        length = (discriminant.sqrt() - middle) / square
+        meets = (length > 0) & length.isfinite()
+        return origin + torch.where(meets, length, 0)[:, None] * rays, meets
 
 
 def without_rims(rig: Rig) -> list[Camera]:
@@ -54,6 +66,10 @@ def without_rims(rig: Rig) -> list[Camera]:
     ]
 
 
+def _viewpoint(view: Projection, scene: Scene) -> Tensor:
+    return view.camera_to_rig[:3, 3] if isinstance(view, Camera) else scene.centre
+
+
 def _points(target: Projection, pixels: Tensor, scene: Scene) -> tuple[Tensor, Tensor]:
     """Rays, or points of the scene, in rig axes."""
     rays, seen = target.unproject(pixels)
@@ -61,15 +77,13 @@ def _points(target: Projection, pixels: Tensor, scene: Scene) -> tuple[Tensor, T
         rays = rays @ target.camera_to_rig[:3, :3].T
     if scene.distance is None:
         return rays, seen
-    rays = target.on_surface(rays) if isinstance(target, Panorama) else rays
-    return scene.centre + scene.distance * rays, seen
+    points, meets = scene.hit(_viewpoint(target, scene), rays)
+    return points, seen & meets
 
 
 def _in_axes_of(source: Projection, points: Tensor, scene: Scene) -> Tensor:
-    if not isinstance(source, Camera):
-        return points
-    points = points if scene.distance is None else points - source.camera_to_rig[:3, 3]
-    return points @ source.camera_to_rig[:3, :3]
+    points = points if scene.distance is None else points - _viewpoint(source, scene)
+    return points @ source.camera_to_rig[:3, :3] if isinstance(source, Camera) else points
 
 
 def _box_sizes(source: Projection, at: Tensor, nudged: Sequence[Tensor]) -> Tensor:

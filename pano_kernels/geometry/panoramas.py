@@ -62,9 +62,10 @@ class Panorama(Projection):
     def outward_and_up(level: Tensor) -> tuple[Tensor, Tensor]:
         """The reverse, on a surface of radius 1."""
 
-    def on_surface(self, rays: Tensor) -> Tensor:
-        """Where unit rays [..., 3] meet the panorama's surface of radius 1."""
-        return rays
+    @staticmethod
+    def radial(vectors: Tensor) -> Tensor:
+        """The part of vectors [..., 3] that is equally long all over the panorama's surface."""
+        return vectors
 
     def _pixels(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         bottom, top = self._edges()
@@ -109,8 +110,9 @@ class Cylinder(Panorama):
     def outward_and_up(level: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ones_like(level), level
 
-    def on_surface(self, rays: Tensor) -> Tensor:
-        return rays / torch.hypot(rays[..., :1], rays[..., 1:2])
+    @staticmethod
+    def radial(vectors: Tensor) -> Tensor:
+        return vectors[..., :2]
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,27 @@
 """The module that renders one projection from others."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pano_kernels.geometry import mapping
 from pano_kernels.geometry.camera import Camera
+from pano_kernels.geometry.constants import Constants
 from pano_kernels.geometry.exposure import Exposure
+from pano_kernels.geometry.panoramas import Panorama
 from pano_kernels.geometry.projection import UNSEEN, Projection
 from pano_kernels.geometry.rig import Rig
 from pano_kernels.ops import tensors
 from pano_kernels.ops.stitch import Table, Taps, stitch, stitch_labels
+from pano_kernels.ops.tracing import proxy_among
 
 Frames = Sequence[Tensor] | Mapping[str, Tensor] | Tensor
 
 
-class Stitcher(nn.Module):
+class Stitcher(Constants):
     """Renders `target` from a rig, a camera or a panorama, through a table that is computed once.
 
     Args:
@@ -26,7 +29,8 @@ class Stitcher(nn.Module):
             axis is nearest owns each pixel.
         antialias: Average all of a pixel's footprint, where the target is the coarser.
         distance: The scene's distance in metres from `centre`, for parallax. None is infinity.
-        centre: The viewpoint in rig axes. By default a target camera's own, or the rig's centre.
+        centre: The scene's middle in rig axes, from which a panorama is seen. By default a target
+            camera's own position, or the rig's centre.
         match_exposure: Give each camera a gain, in each frame, that levels the overlaps.
         mean, std: For each channel. With both, the result is float (picture − mean) / std, where
             uint8 frames count from 0 to 1.
@@ -93,7 +97,7 @@ class Stitcher(nn.Module):
         self.taps: Taps | None = None  # Export sets this on its own copy.
         buffers: dict[str, Any] = {"valid": owner != UNSEEN, "owner": owner, "affine": affine}
         for name, value in {**buffers, **dict(zip(Table._fields[:3], table))}.items():
-            self.register_buffer(name, value, persistent=False)
+            self.add_constant(name, value)
         self.to(device)
 
     @property
@@ -105,6 +109,8 @@ class Stitcher(nn.Module):
 
         The result has the frames' type, and the first one's memory format. Unseen pixels are black.
         """
+        if (traced := self._traced(frames)) is not None:
+            return traced
         frames = self._in_order(frames, "B, C, H, W")
         gains = None if self.exposure is None else self.exposure(frames)
         if gains is not None and gains.requires_grad:
@@ -142,6 +148,14 @@ class Stitcher(nn.Module):
             )
         return labels.masked_fill(~self.valid, UNSEEN)
 
+    def _traced(self, frames: Frames) -> Any:
+        """Under `torch.fx`, this module as one call."""
+        listed = [*frames.values()] if isinstance(frames, Mapping) else frames
+        if (proxy := proxy_among(*listed if isinstance(listed, Sequence) else [listed])) is None:
+            return None
+        tracer: Any = proxy.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), (frames,), {})
+
     def _blend(
         self, frames: Sequence[Tensor], gains: Tensor | None = None, affine: Tensor | None = None
     ) -> Tensor:
@@ -166,15 +180,6 @@ class Stitcher(nn.Module):
             if frame.shape[-2] != source.height or frame.shape[-1] != source.width:
                 raise ValueError(_size_mismatch(name, source, frame))
         return ordered
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Moves the table, but never casts it: `half()` would put samples whole pixels off."""
-
-        def keeping_type(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
-        return super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call]
 
 
 def _size_mismatch(name: str, source: Projection, frame: Tensor) -> str:
@@ -218,4 +223,5 @@ def _scene(
         point = Rig(cameras).centre if cameras else torch.zeros(3, dtype=torch.float64)
     elif (point := torch.as_tensor(centre, dtype=torch.float64)).shape != (3,):
         raise ValueError(f"Stitcher: centre must be x, y and z, got {centre}")
-    return mapping.Scene(None if distance == math.inf else distance, point)
+    panoramas = (each for each in (target, *sources) if isinstance(each, Panorama))
+    return mapping.Scene(None if distance == math.inf else distance, point, next(panoramas, None))

@@ -262,3 +262,24 @@ def test_wrong_frames(change, message):
 def test_wrong_options(options, message):
     with pytest.raises(ValueError, match=message):
         Stitcher(**{"source": RING, "target": CYLINDER, **options})
+
+
+@pytest.mark.parametrize("centre", [None, (0.2, -0.4, 1.0)])
+@pytest.mark.parametrize(
+    "other",
+    [Cylinder(2000, 900), Equirectangular(2000, 1000), Camera.from_fov(900, 900, 140)],
+    ids=lambda other: type(other).__name__,
+)
+def test_going_back_at_the_same_distance_restores_each_pixel(other, centre):
+    camera = Camera.from_fov(80, 60, 50, yaw_deg=10, pitch_deg=-8, position=(0.7, 0.5, 1.4))
+    centre = centre or ((0, 0, 0) if isinstance(other, Camera) else None)
+    how = {"distance": 3.0, "centre": centre, "antialias": False}
+    ramps = camera.pixel_grid().permute(2, 0, 1)[None].float()
+    back = Stitcher(other, camera, **how)(Stitcher(camera, other, **how)(ramps))
+    assert (back - ramps)[..., 3:-3, 3:-3].abs().max() < 0.02
+
+
+def test_panoramas_share_their_viewpoint_at_any_distance():
+    views, x = (Equirectangular(64, 32), Cylinder(50, 12)), torch.rand(1, 3, 32, 64)
+    near = Stitcher(*views, distance=2.0, centre=(1, 1, 1))
+    torch.testing.assert_close(near(x), Stitcher(*views)(x), atol=1e-4, rtol=0)

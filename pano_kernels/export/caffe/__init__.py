@@ -16,7 +16,7 @@ from pano_kernels.export.agreement import Agreement, compare
 from pano_kernels.export.caffe.composing import COMPOSED, Unsupported
 from pano_kernels.export.caffe.layers import Blob, Layers
 from pano_kernels.export.caffe.schema import PRODUCT
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 
 
 class Translator(fx.Interpreter):
@@ -93,8 +93,8 @@ def to_caffe(
         each.eltwise_param.operation == PRODUCT for each in net.layer if each.type == "Eltwise"
     )  # unpooling
     with (
-        replacing(Path(path).with_suffix(".prototxt")) as description,
-        replacing(Path(path).with_suffix(".caffemodel")) as weights,
+        atomic_write(Path(path).with_suffix(".prototxt")) as description,
+        atomic_write(Path(path).with_suffix(".caffemodel")) as weights,
     ):
         weights.write_bytes(net.SerializeToString())
         for layer in net.layer:

@@ -1,10 +1,11 @@
 """Kalibr's, KITTI's and nuScenes' files of several cameras.
 
-Only nuScenes knows the vehicle. In the others the first camera is taken to look forward, level.
+Only nuScenes and Waymo know the vehicle. In the others the first camera looks forward, level.
 """
 
 import itertools
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from pano_kernels.geometry.calibration.entries import Entries, lens_model
 from pano_kernels.geometry.camera import checked_pose, pose
 
 Matrix = npt.NDArray[np.floating[Any]]
+
+_OWN_TRANSFORM = r"Tr_velo_to_cam_?(\d)"
 
 
 def _rigid(rotation: Matrix, translation: Matrix) -> Matrix:
@@ -97,6 +100,19 @@ def _kitti_rectified(document: dict[str, Any], key: str) -> dict[str, Any]:
     }
 
 
+def _posed_on_lidar(document: dict[str, Any], index: int, entry: dict[str, Any]) -> dict[str, Any]:
+    """Converters from Waymo give each camera a transform of its own, from the vehicle."""
+    keys = {int(found[1]): key for key in document if (found := re.fullmatch(_OWN_TRANSFORM, key))}
+    if not keys:
+        return entry
+    key = (keys if index else {0: "Tr_velo_to_cam"} | keys).get(index, f"Tr_velo_to_cam_{index}")
+    rotation, translation = np.hsplit(numbers(document, key, 3, 4), [3])
+    rectification = numbers(document, "R0_rect", 3, 3) if "R0_rect" in document else np.eye(3)
+    to_rectified = checked_pose(key, _rigid(rectification @ rotation, rectification @ translation))
+    baseline = np.linalg.inv(pose().numpy()) @ entry["camera_to_rig"]
+    return entry | {"camera_to_rig": np.linalg.inv(to_rectified.numpy()) @ baseline}
+
+
 def kitti(document: dict[str, Any], rectified: bool) -> Entries:
     entries = []
     for index in range(10):
@@ -118,7 +134,7 @@ def kitti(document: dict[str, Any], rectified: bool) -> Entries:
         elif (
             "P0" in document and f"P{index}" in document
         ):  # The benchmarks ship only rectified pictures.
-            entry = _kitti_rectified(document, f"P{index}")
+            entry = _posed_on_lidar(document, index, _kitti_rectified(document, f"P{index}"))
         else:
             continue
         entries.append({"name": name, "model": "pinhole", **entry})
@@ -145,12 +161,15 @@ def nuscenes(calibrations: list[Any], path: Path) -> Entries:
         with text_files.naming(name := get(channels, str(get(each, "sensor_token")))):
             placed = _rigid(rotation_from_wxyz(each, "rotation"), numbers(each, "translation", 3))
             matrix = numbers(each, "camera_intrinsic", 3, 3)
+            # TIER IV's T4 datasets add this to the schema.
+            distortion = numbers(each, "camera_distortion") if each.get("camera_distortion") else ()
         entries.append(
             {
                 "name": name,
                 "token": each.get("token"),
                 "model": "pinhole",
                 "K": matrix,
+                "distortion": distortion,
                 "camera_to_rig": placed,
             }
         )

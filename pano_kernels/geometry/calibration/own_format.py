@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from pano_kernels import text_files
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 from pano_kernels.geometry.calibration import documents
 from pano_kernels.geometry.calibration.documents import get, numbers
 from pano_kernels.geometry.calibration.entries import Entries
@@ -134,5 +134,5 @@ def write(cameras: Sequence[Camera], path: Path) -> None:
     )
     if len(data := f"{text}\n".encode()) > text_files.MAX_BYTES:
         raise ValueError(f"{path}: the masks make it larger than {text_files.MAX_BYTES >> 20} MB")
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(data)

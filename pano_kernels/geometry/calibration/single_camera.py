@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import numpy as np
+
 from pano_kernels.geometry.calibration import documents
 from pano_kernels.geometry.calibration.entries import Entries, lens_model
 
@@ -19,6 +21,9 @@ _SPELLINGS = {
     "is_fisheye": ("fisheyemodel",),
     "name": ("cameraname",),
     "xi": ("xi",),
+    "roi": ("roi",),
+    "binning_x": ("binningx",),
+    "binning_y": ("binningy",),
 }
 _MEANINGS = {spelling: meaning for meaning, each in _SPELLINGS.items() for spelling in each}
 
@@ -50,9 +55,30 @@ def _model(document: dict[str, Any], keys: dict[str, str], coefficients: int) ->
     return None if coefficients == 4 and "lens" not in keys else lens
 
 
+def _as_delivered(document: dict[str, Any], keys: dict[str, str], entry: dict[str, Any]) -> Entries:
+    """ROS calibrates the whole sensor, and a driver may crop its frames and then bin them."""
+    roi, matrix = document.get(keys.get("roi", "")), np.array(entry["K"])
+    # Scripts save OpenCV's valid part of an undistorted picture as a list, under the same name.
+    roi = roi if isinstance(roi, dict) else {}
+    for axis, (letter, side) in enumerate((("x", "width"), ("y", "height"))):
+        start, length = (
+            documents.whole(roi, key) if roi else 0 for key in (f"{letter}_offset", side)
+        )
+        key = keys.get(f"binning_{letter}")
+        binning = (key and documents.whole(document, key)) or 1
+        if min(start, length, binning) < 0:
+            raise ValueError("roi and binning must not be negative")
+        if start or binning > 1:
+            matrix[axis] = (matrix[axis] - (start + (binning - 1) / 2) * matrix[2]) / binning
+        if length or side in entry:
+            entry[side] = (length or entry[side]) // binning
+    return [entry | {"K": matrix}]
+
+
 def read(document: dict[str, Any], stem: str, rectified: bool) -> Entries:
-    keys = _keys(document)
-    entry: dict[str, Any] = {"name": document.get(keys.get("name", "")) or stem}
+    keys, header = _keys(document), document.get("header")
+    frame = header.get("frame_id") if isinstance(header, dict) else None
+    entry: dict[str, Any] = {"name": document.get(keys.get("name", "")) or frame or stem}
     if "width" in keys or "height" in keys:
         entry |= {
             side: documents.whole(document, keys.get(side, f"image_{side}"))
@@ -62,10 +88,9 @@ def read(document: dict[str, Any], stem: str, rectified: bool) -> Entries:
         entry |= documents.width_and_height(document, keys["size"])
     if rectified:
         projection = documents.numbers(document, keys.get("projection", "projection_matrix"), 3, 4)
-        return [entry | {"K": projection[:, :3], "model": "pinhole"}]
-    distortion = documents.numbers(document, keys.get("distortion", "distortion_coefficients"))
-    matrix = documents.numbers(document, keys["matrix"], 3, 3)
-    return [
-        entry
-        | {"K": matrix, "distortion": distortion, "model": _model(document, keys, len(distortion))}
-    ]
+        entry |= {"K": projection[:, :3], "model": "pinhole"}
+    else:
+        distortion = documents.numbers(document, keys.get("distortion", "distortion_coefficients"))
+        entry["K"] = documents.numbers(document, keys["matrix"], 3, 3)
+        entry |= {"distortion": distortion, "model": _model(document, keys, len(distortion))}
+    return _as_delivered(document, keys, entry)

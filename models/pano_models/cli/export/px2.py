@@ -9,7 +9,7 @@ import torch
 from pano_kernels import export
 from pano_kernels.export import building, caffe, graphs, targets
 from pano_kernels.export.ports import Port
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Camera, Stitcher
 from pano_models import Segmenter
 from pano_models.cli.export.destination import prepare
@@ -39,7 +39,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     margin = wrap_margin(width) if wrap else 0
     x = Port("input", (1, 3, height, width + 2 * margin), torch.float32)
     labels = model.as_labels(torch.arange(model.classes.output_count)).tolist()
-    with replacing(table) as new_table, replacing(facts) as new_facts:
+    with atomic_write(table) as new_table, atomic_write(facts) as new_facts:
         export.write_stitch_file(stitcher, labels, new_table, margin=margin)
         own = json.loads(Logits(model, wrap=wrap).export_metadata()[METADATA_KEY])
         content = {"producer": graphs.PRODUCER, **own, "cameras": list(source.frame_sizes)}
