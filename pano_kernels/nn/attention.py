@@ -9,7 +9,16 @@ from pano_kernels.nn.units import conv_unit
 from pano_kernels.ops import attention
 
 
-class PositionAttention(nn.Module):
+class _Gated(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.zeros(1))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.gamma)
+
+
+class PositionAttention(_Gated):
     """DANet's position attention. It starts as the identity, since `gamma` starts at 0."""
 
     def __init__(self, channels: int, key_channels: int | None = None) -> None:
@@ -19,7 +28,6 @@ class PositionAttention(nn.Module):
         self.query = nn.Conv2d(channels, key_channels, 1)
         self.key = nn.Conv2d(channels, key_channels, 1)
         self.value = nn.Conv2d(channels, channels, 1)
-        self.gamma = nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.gamma * attention.position_attention(
@@ -31,12 +39,8 @@ class PositionAttention(nn.Module):
         return attention.position_attention_map(self.query(x), self.key(x), pixels_yx)[:, 0]
 
 
-class ChannelAttention(nn.Module):
+class ChannelAttention(_Gated):
     """DANet's channel attention. It starts as the identity, since `gamma` starts at 0."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.gamma = nn.Parameter(torch.zeros(1))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.gamma * attention.channel_attention(x)
@@ -58,8 +62,6 @@ class FastAttention(nn.Module):
         self.output = conv_unit(channels, channels, 1, nn.LeakyReLU(inplace=True))
 
     def forward(self, x: Tensor) -> Tensor:
-        summed = attention.fast_attention(self.query(x), self.key(x), self.value(x))
-        attended: Tensor = self.output(
-            summed / (x.shape[2] * x.shape[3]) if self.averaged else summed
-        )
+        operands = self.query(x), self.key(x), self.value(x)
+        attended: Tensor = self.output(attention.fast_attention(*operands, averaged=self.averaged))
         return x + attended

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from pano_kernels.ops.deform import deform_conv2d, deform_mlp, geometry
 from pano_kernels.ops.fused import cpu_backend as kernels
 from pano_kernels.ops.fused import packing
 from pano_kernels.ops.tensors import IntPair, as_pair
+from pano_kernels.ops.tracing import fx_leaf
 
 
 class DeformConv2d(nn.Module):
@@ -64,10 +66,42 @@ class DeformConv2d(nn.Module):
         return f"{self.in_channels}, {self.out_channels}, {options}, bias={self.bias is not None}"
 
 
+class _ZeroedConv2d(nn.Conv2d):
+    """Starts at 0 in whatever order a model's parts are reset."""
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # It draws as a plain one does, so a seed keeps its meaning.
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+
+@fx_leaf
 def _wrapped(x: Tensor, columns: int) -> Tensor:
     """Extend both sides across the seam, more than once round if the map is that narrow."""
     turns = x.repeat(1, 1, 1, columns // x.shape[3] + 1) if columns > x.shape[3] else x
     return torch.cat([turns[..., turns.shape[3] - columns :], x, turns[..., :columns]], 3)
+
+
+@fx_leaf
+def _quarter_side(x: Tensor, longer: bool) -> Any:
+    return (torch.sym_max if longer else torch.sym_min)(x.shape[2], x.shape[3]) // 4
+
+
+@fx_leaf
+def _sampled(x: Tensor, offset: Tensor, mask: Tensor, wrap: bool) -> Tensor:
+    """What DMLP's linear layer reads."""
+    identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    return deform_mlp(x, offset, identity, None, mask, wrap=wrap)
+
+
+def _is_bare_linear(layer: nn.Module) -> bool:
+    """Whether its weight and bias are all there is to a call. Pruning, for one, adds a hook."""
+    return (
+        type(layer) is nn.Linear
+        and "forward" not in vars(layer)
+        and not (layer._forward_pre_hooks or layer._forward_hooks)
+        and not (layer._backward_pre_hooks or layer._backward_hooks)
+    )
 
 
 def _moves(predicted: Tensor, limit: int) -> tuple[Tensor, Tensor]:
@@ -152,11 +186,9 @@ class DeformablePatchEmbed(PredictingLayer):
         super().__init__()
         padding = kernel_size // 2
         self.conv = DeformConv2d(in_channels, out_channels, kernel_size, stride, padding, wrap=wrap)
-        self.predictor = nn.Conv2d(
+        self.predictor = _ZeroedConv2d(
             in_channels, 3 * kernel_size**2, kernel_size, stride, (padding, 0 if wrap else padding)
         )
-        for parameter in self.predictor.parameters():
-            nn.init.zeros_(parameter)
         self._as_built = self._structure()
 
     def unfused(self, x: Tensor) -> Tensor:
@@ -173,7 +205,7 @@ class DeformablePatchEmbed(PredictingLayer):
         return conv.weight, conv.bias, window, conv.wrap
 
     def _limit(self, x: Tensor) -> int:
-        return min(x.shape[2], x.shape[3]) // 4
+        return _quarter_side(x, False)
 
 
 class DeformableMLP(PredictingLayer):
@@ -203,6 +235,8 @@ class DeformableMLP(PredictingLayer):
     def unfused(self, x: Tensor) -> Tensor:
         predicted = self.predictor(_wrapped(x, 1) if self.wrap else x)
         offset, mask = _moves(predicted, self._limit(x))
+        if not _is_bare_linear(self.linear):
+            return self.linear(_sampled(x, offset, mask, self.wrap).movedim(1, 3)).movedim(3, 1)
         return deform_mlp(x, offset, self.linear.weight, self.linear.bias, mask, wrap=self.wrap)
 
     def packed_predictor(self, dtype: torch.dtype = torch.float32) -> kernels.Predictor:
@@ -213,4 +247,4 @@ class DeformableMLP(PredictingLayer):
         return self.linear.weight, self.linear.bias, kernels.Window(), self.wrap
 
     def _limit(self, x: Tensor) -> int:
-        return max(x.shape[2], x.shape[3]) // 4
+        return _quarter_side(x, True)

@@ -48,8 +48,13 @@ def use_backend(name: str) -> Iterator[None]:
         _request.backend = previous
 
 
+def in_torch_onnx_export() -> bool:
+    """Whether torch's own exporter is tracing, which knows none of our registered ops."""
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+
+
 def requested() -> str:
-    return _request.backend
+    return "reference" if in_torch_onnx_export() else _request.backend
 
 
 @contextlib.contextmanager

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pano_kernels.ops import backends, tensors
+from pano_kernels.ops import backends, flops, tensors
 
 _library = torch.library.Library("pano_kernels", "DEF")
 
 Operands = Sequence[Tensor | None]
+Gemm = tuple[int, Sequence[int], Sequence[int]]
 
 
 def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -31,6 +32,12 @@ def _needs_reference(first: object) -> bool:
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def _is_batched(gradient: Tensor) -> bool:
+    """Whether it stands for many, as in a vectorised Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
 
 
 def native_kernels(package: str | None, name: str) -> dict[str, str]:
@@ -55,6 +62,9 @@ class Op:
 
     A list of tensors may be the only operand; `gradients` then has an entry for each. If the CUDA
     backward pass is `unordered`, deterministic mode differentiates the reference instead.
+
+    `gemms` takes the operands' shapes and the options. It gives the FLOPs of each GEMM in the
+    reference, with the places of the operands that lead to its left side and to its right.
     """
 
     def __init__(
@@ -67,6 +77,7 @@ class Op:
         allocate: Callable[..., tuple[Tensor, ...]],
         reference: Callable[..., Tensor],
         kernels: dict[str, str],
+        gemms: Callable[..., Sequence[Gemm]] | None = None,
         extras: int = 0,
         keeps_output: bool = False,
         differentiable: bool = True,
@@ -96,6 +107,21 @@ class Op:
                 self._fake_backward,
             )
             _library.impl(name, self._autograd_kernel(), "Autograd")
+        if gemms:
+            self._count_flops(gemms)
+
+    def _count_flops(self, gemms: Callable[..., Sequence[Gemm]]) -> None:
+        """As torch counts the reference: a GEMM again for each side that needs a gradient."""
+
+        def backward(grad_output: Any, kept: Any, wanted: list[bool], *arguments: Any) -> int:
+            return sum(
+                count * any(wanted[place] for place in side)
+                for count, *sides in gemms(*arguments[:-1])
+                for side in sides
+            )
+
+        flops.register(self.forward_op, lambda *given: sum(each[0] for each in gemms(*given[:-1])))
+        flops.register(self.backward_op, backward)
 
     def __call__(self, *arguments: Any) -> Tensor:
         backend = backends.requested()
@@ -222,7 +248,8 @@ class Op:
             saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
             count = len(wanted)
             operands, kept, options = saved[:count], list(saved[count:]), ctx.options
-            if torch.is_grad_enabled() or not op._has_backward_kernel(ctx.backend, operands[0]):
+            plain = not (torch.is_grad_enabled() or _is_batched(grad_output))
+            if not (plain and op._has_backward_kernel(ctx.backend, operands[0])):
                 results = op._reference_gradients(grad_output, wanted, operands, options)
             else:
                 results = op.backward_op(

@@ -17,9 +17,10 @@ from pano_kernels.ops import backends
 FAR = 2.0**23
 
 
-def _neighbours(
+def neighbours(
     base: Tensor, offset: Tensor, size: int, wrap: bool
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Along one axis, the lower and the upper as (index, weight, whether it is inside the map)."""
     near = offset.abs() < FAR
     whole = torch.where(near, offset.detach().floor(), 0)
     # NaN is neither near nor far: it reads nothing, and survives in the weights.
@@ -27,7 +28,8 @@ def _neighbours(
     for step, weight in ((0, 1 - fraction), (1, fraction)):
         index = base + whole.long() + step
         if wrap:
-            index = index % size
+            # torch's ONNX exporter takes a free size only as a tensor.
+            index = index % (size if isinstance(size, int) else index.new_full((), size))
         yield index.clamp(0, size - 1), weight, near & (index >= 0) & (index < size)
 
 
@@ -39,8 +41,8 @@ def corners(
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yield the four neighbours as (flat pixel index, weight, whether it is inside the map)."""
     height, width = size_hw
-    columns = list(_neighbours(base_yx[1], offset_yx[1], width, wrap))
-    for row, row_weight, row_inside in _neighbours(base_yx[0], offset_yx[0], height, False):
+    columns = list(neighbours(base_yx[1], offset_yx[1], width, wrap))
+    for row, row_weight, row_inside in neighbours(base_yx[0], offset_yx[0], height, False):
         for column, column_weight, column_inside in columns:
             yield row * width + column, row_weight * column_weight, row_inside & column_inside
 
@@ -59,7 +61,9 @@ def _sample_by_grid(image: Tensor, y: Tensor, x: Tensor, wrap: bool) -> Tensor:
     ]
     places = x.shape[leading + 1 :]
     grid = torch.stack(axes, -1).expand(*image.shape[:leading], 1, *places, 2)
-    samples = F.grid_sample(maps, grid.reshape(len(maps), -1, places[-1], 2), align_corners=False)
+    samples = F.grid_sample(
+        maps, grid.reshape(maps.shape[0], -1, places[-1], 2), align_corners=False
+    )
     return samples.reshape(*image.shape[:-2], *places)
 
 
@@ -88,7 +92,7 @@ def nearest(
 
     def along(position: Tensor, size: int, wrap: bool) -> tuple[Tensor, Tensor]:
         origin = torch.zeros((), dtype=torch.int64, device=position.device)
-        (low, _, low_inside), (high, fraction, high_inside) = _neighbours(
+        (low, _, low_inside), (high, fraction, high_inside) = neighbours(
             origin, position, size, wrap
         )
         up = fraction >= 0.5

@@ -1,6 +1,7 @@
 """Choosing a backend, and what happens where one is missing."""
 
 import json
+import sys
 import threading
 import types
 import warnings
@@ -11,7 +12,9 @@ import torch
 import pano_kernels as pk
 from pano_kernels.ops import backends, native
 from pano_kernels.ops.attention import portable_backend
+from pano_kernels.ops.deform import portable_backend as portable_deform
 from support import compare
+from support.deform import random_conv
 from support.every_op import CASES, every_case
 
 GPU = torch.device("cuda", 0)
@@ -127,10 +130,52 @@ def test_unbuilt_checkout_says_so(monkeypatch, tmp_path):
         pk.channel_attention(torch.ones(1, 2, 3, 4))
 
 
-@every_case
-def test_without_a_compiler_it_warns_once_and_is_right(case, monkeypatch, tmp_path):
+@pytest.fixture
+def no_compiler(monkeypatch, tmp_path):
     (tmp_path / "build.json").write_text(json.dumps({"skipped": {"cpu": "there was no compiler"}}))
     monkeypatch.setattr(native, "_BUILD_RECORD", tmp_path / "build.json")
+    return tmp_path / "build.json"
+
+
+@pytest.mark.filterwarnings("ignore:pano_kernels runs on plain")
+@pytest.mark.parametrize("seed", range(24))
+def test_deformable_strips_without_a_compiler(seed, no_compiler, monkeypatch):
+    monkeypatch.setitem(portable_deform.STRIP_BYTES, "cpu", (1, 30_000, 2**30)[seed % 3])
+    case, layout = random_conv(seed), list(compare.LAYOUTS)[seed // 3 % 3]
+    operands, dtype = case.operands(), torch.bfloat16 if seed > 20 else torch.float32
+    wanted = None if seed % 2 else [list(operands)[seed // 2 % len(operands)]]
+    compare.assert_matches(
+        case.ours, case.oracle, operands, "cpu", dtype, layout=layout, wanted=wanted
+    )
+
+
+@pytest.mark.filterwarnings("ignore:pano_kernels runs on plain")
+def test_offsets_that_are_not_finite_without_a_compiler(no_compiler):
+    operands = CASES["wide"].operands()
+    operands["offset"][0, 0, 0, :3] = torch.tensor([torch.nan, torch.inf, -1e30])
+    with pk.use_backend("reference"):
+        expected = CASES["wide"].ours(**operands)
+    torch.testing.assert_close(CASES["wide"].ours(**operands), expected, equal_nan=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits")
+def test_without_a_compiler_a_layer_needs_less_memory_than_its_samples(no_compiler, run_python):
+    code = f"""
+    import pathlib, re, resource
+    pk.ops.native._BUILD_RECORD = pathlib.Path({str(no_compiler)!r})
+    x, offset = (torch.randn(1, n, 100, 512, requires_grad=True) for n in (64, 18))
+    weight = torch.randn(64, 64, 3, 3, requires_grad=True)
+    pk.deform_conv2d(x[..., :2, :], offset[..., :2, :], weight, padding=1).sum().backward()
+    used = 1024 * int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1])
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 9 * x.nbytes, -1))
+    pk.deform_conv2d(x, offset, weight, padding=1).sum().backward()
+    """
+    result = run_python(code, OMP_NUM_THREADS="1")
+    assert result.returncode == 0, result.stderr
+
+
+@every_case
+def test_without_a_compiler_it_warns_once_and_is_right(case, no_compiler, monkeypatch):
     monkeypatch.setattr(portable_backend, "TABLE_BYTES", 1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -19,7 +19,7 @@ TINY = {
     "mlp": mlp(3, 2, size=(2, 3)),
     "position": Position(2, 3, (2, 3), (2, 2), heads=2, scale=0.7),
     "channel": Channel(3, (2, 3)),
-    "fast": Fast(2, 3, (2, 3), (2, 2)),
+    "fast": Fast(2, 3, (2, 3), (2, 2), averaged=True),
     "loss": Loss(3, (2, 3), (5, 7)),
     "remap": Remap(2, (3, 4), (2, 3), wrap=True),
     "stitch": Stitch(2, (3, 4), (3, 4), box=2, smallest=(3, 4)),
@@ -218,3 +218,16 @@ def test_meta_and_inference_tensors(case):
     )
     with torch.inference_mode():
         compare.assert_close(case.ours(**case.operands()), expected)
+
+
+@tiny
+def test_a_vectorised_jacobian(case):
+    names, values = zip(*case.operands().items())
+    actual, expected = (
+        torch.autograd.functional.jacobian(
+            lambda *given, run=run: run(**dict(zip(names, given))), values, vectorize=vectorize
+        )
+        for run, vectorize in ((case.ours, True), (case.oracle, False))
+    )
+    for name, *pair in zip(names, actual, expected):
+        compare.assert_close(*pair, name=name)

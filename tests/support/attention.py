@@ -46,17 +46,20 @@ class Position(Case):
 
 @dataclass(frozen=True)
 class Fast(Position):
+    averaged: bool = False
+
     op = "fast_attention"
 
     def ours(self, **operands):
-        return pk.fast_attention(**operands)
+        return pk.fast_attention(**operands, averaged=self.averaged)
 
     def oracle(self, query, key, value):
         queries, keys = (
             _rows(each) / _rows(each).norm(dim=2, keepdim=True).clamp(min=1e-12)
             for each in (query, key)
         )
-        return ((queries @ keys.mT) @ _rows(value)).mT.unflatten(2, self.size)
+        weights = queries @ keys.mT / (keys.shape[1] if self.averaged else 1)
+        return (weights @ _rows(value)).mT.unflatten(2, self.size)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def random_case(rng, kind, all_widths, largest):
     size, other = ((rng.randint(2, largest[0]), rng.randint(2, largest[1])) for _ in range(2))
     return [
         Position(*widths, size, other, heads=rng.randint(1, 3), batch=1),
-        Fast(*widths, size, other),
+        Fast(*widths, size, other, averaged=kind % 2 == 0),
         Channel(widths[0], size),
         Loss(widths[0], size, (3 * other[0], 3 * other[1]), rng.random() < 0.5),
         deform.mlp(*widths, size=size, wrap=rng.random() < 0.5),

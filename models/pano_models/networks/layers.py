@@ -23,8 +23,15 @@ def recomputed(x: Tensor, *layers: nn.Module) -> Tensor:
         return run(x)
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return run(x)
-    # The backward pass may come after the block that chose the backend.
-    again = backends.use_backend(backends.requested())(run)
+    # The backward pass may come after the block that chose the backend, or that lent the weights.
+    whole = nn.Sequential(*layers)
+    weights: dict[str, Tensor] = dict(whole.named_parameters(remove_duplicate=False))
+    weights |= whole.named_buffers(remove_duplicate=False)
+
+    @backends.use_backend(backends.requested())
+    def again(x: Tensor) -> Tensor:
+        return torch.func.functional_call(whole, weights, (x,), tie_weights=False)
+
     return checkpoint(again, x, use_reentrant=False, preserve_rng_state=False)
 
 

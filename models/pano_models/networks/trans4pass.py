@@ -49,6 +49,9 @@ class ChannelMixer(nn.Module):
         )
         self.apply(mit.initialise)
 
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.gamma)
+
     def forward(self, x: Tensor) -> Tensor:
         x = self.first(x)
         x = self.second(x + self.depthwise(x) * self.gamma[:, None, None])

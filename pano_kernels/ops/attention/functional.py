@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pano_kernels.ops import tensors
 from pano_kernels.ops.attention import reference
-from pano_kernels.ops.registration import Op
+from pano_kernels.ops.registration import Gemm, Op
+from pano_kernels.ops.tracing import fx_leaf
 
 # Kernels number pixels and channels in 32 bits.
 MAX_PIXELS = 2**30
@@ -59,6 +60,20 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty((like.shape[0], *shape), dtype=torch.float32)
 
 
+def _position_gemms(
+    query: torch.Size, key: torch.Size, value: torch.Size, *_: object
+) -> list[Gemm]:
+    pairs = 2 * query[0] * math.prod(query[2:]) * math.prod(key[2:])
+    return [(pairs * query[1], [0], [1]), (pairs * value[1], [0, 1], [2])]
+
+
+def _fast_gemms(query: torch.Size, key: torch.Size, value: torch.Size, *_: object) -> list[Gemm]:
+    return [
+        (2 * math.prod(key) * value[1], [1], [2]),
+        (2 * math.prod(query) * value[1], [1, 2], [0]),
+    ]
+
+
 def _kernels(name: str) -> dict[str, str]:
     modules = {"cpu": "cpu", "triton": "triton", "cuda": "portable", "reference": "portable"}
     return {backend: f"{__package__}.{each}_backend:{name}" for backend, each in modules.items()}
@@ -76,6 +91,7 @@ _position = Op(
     ),
     reference=reference.position_attention,
     kernels=_kernels("position"),
+    gemms=_position_gemms,
     extras=1,
     keeps_output=True,
 )
@@ -86,22 +102,26 @@ _channel = Op(
     allocate=lambda x: (tensors.empty_like(x), _floats(x, x.shape[1], x.shape[1])),
     reference=reference.channel_attention,
     kernels=_kernels("channel"),
+    gemms=lambda x: 2 * [(2 * math.prod(x) * x[1], [0], [0])],
     extras=1,
 )
 _fast = Op(
     "fast_attention",
     operands=_TRIPLE,
-    check=_check_triple,
-    allocate=lambda query, key, value: (
+    options="bool averaged",
+    check=lambda op, query, key, value, _: _check_triple(op, query, key, value),
+    allocate=lambda query, key, value, _: (
         _output(query, value),
         _floats(query, key.shape[1], value.shape[1]),
     ),
     reference=reference.fast_attention,
     kernels=_kernels("fast"),
+    gemms=_fast_gemms,
     extras=1,
 )
 
 
+@fx_leaf
 def position_attention(
     query: Tensor, key: Tensor, value: Tensor, *, heads: int = 1, scale: float = 1.0
 ) -> Tensor:
@@ -120,19 +140,23 @@ def position_attention(
     return _position(*tensors.autocast(query, key, value), heads, scale)
 
 
+@fx_leaf
 def channel_attention(x: Tensor) -> Tensor:
     """softmax(−XXᵀ)X over the channels of x [B, C, H, W], as in DANet's released code."""
     return _channel(*tensors.autocast(x))
 
 
-def fast_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """FANet's Q̂(K̂ᵀV), where each pixel's query and key have unit length. No softmax, and no 1/N.
+@fx_leaf
+def fast_attention(query: Tensor, key: Tensor, value: Tensor, *, averaged: bool = False) -> Tensor:
+    """FANet's Q̂(K̂ᵀV), where each pixel's query and key have unit length. There is no softmax.
 
-    Shapes are those of `position_attention`.
+    Shapes are those of `position_attention`. `averaged` divides K̂ᵀV by the number of keys, while
+    it is still float32.
     """
-    return _fast(*tensors.autocast(query, key, value))
+    return _fast(*tensors.autocast(query, key, value), bool(averaged))
 
 
+@fx_leaf
 def position_attention_map(
     query: Tensor,
     key: Tensor,

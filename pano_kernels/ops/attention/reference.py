@@ -39,9 +39,10 @@ def channel_attention(x: Tensor) -> Tensor:
         return _as_map((-(tokens @ tokens.mT)).softmax(-1) @ tokens, x)
 
 
-def fast_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def fast_attention(query: Tensor, key: Tensor, value: Tensor, averaged: bool) -> Tensor:
     with tensors.without_autocast(query):
         queries, keys = (
             F.normalize(as_tokens(each), dim=2, eps=SHORTEST_NORM) for each in (query, key)
         )
-        return _as_map((as_tokens(value) @ keys.mT) @ queries, query)
+        summary = as_tokens(value) @ keys.mT
+        return _as_map((summary / keys.shape[3] if averaged else summary) @ queries, query)

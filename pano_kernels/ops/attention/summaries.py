@@ -57,9 +57,12 @@ class Fast(NamedTuple):
     mix: Mix
 
     def forward(
-        self, output: Tensor, summary: Tensor, query: Tensor, key: Tensor, value: Tensor
-    ) -> None:
+        self, output: Tensor, summary: Tensor, query: Tensor, key: Tensor, value: Tensor,
+        averaged: bool,
+    ) -> None:  # fmt: skip
         torch.sum(self.gram(key, value, unit=True), 0, out=summary)
+        if averaged:
+            summary /= key.shape[2] * key.shape[3]
         self.mix(output, (summary.mT, query), unit=True)
 
     def backward(
@@ -70,6 +73,7 @@ class Fast(NamedTuple):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        averaged: bool,
     ) -> None:
         grad_query, grad_key, grad_value = gradients
         if grad_query is not None:
@@ -77,6 +81,8 @@ class Fast(NamedTuple):
         if grad_key is None and grad_value is None:
             return
         grad_summary = self.gram(query, grad_output, unit=True).sum(0)
+        if averaged:
+            grad_summary /= key.shape[2] * key.shape[3]
         if grad_key is not None:
             self.mix(grad_key, (grad_summary, value), through=key)
         if grad_value is not None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from pano_kernels.ops import tensors
 from pano_kernels.ops.boundary import reference
 from pano_kernels.ops.registration import Op, native_kernels
+from pano_kernels.ops.tracing import fx_leaf
 
 MAX_PIXELS = 2**15  # The table then takes 4 GB.
 
@@ -35,6 +36,7 @@ _strength = Op(
 )
 
 
+@fx_leaf
 def boundary_strength(boundary: Tensor) -> Tensor:
     """From probabilities [B, H, W], float32 [B, N, N]: the largest between each two of N pixels.
 

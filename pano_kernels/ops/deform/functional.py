@@ -1,5 +1,6 @@
 """The public deformable ops."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from pano_kernels.ops import tensors
 from pano_kernels.ops.deform import reference
 from pano_kernels.ops.deform.geometry import check_shapes
-from pano_kernels.ops.registration import Op
+from pano_kernels.ops.registration import Gemm, Op
 from pano_kernels.ops.tensors import IntPair, as_pair
+from pano_kernels.ops.tracing import fx_leaf
 
 
 def _allocate(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> tuple[Tensor]:
@@ -45,7 +47,12 @@ def _check(
     check_shapes(op, input.shape, offset.shape, weight.shape, bias_shape, mask_shape, window)
 
 
+def _gemms(input: torch.Size, offset: torch.Size, weight: torch.Size, *_: object) -> list[Gemm]:
+    return [(2 * offset[0] * offset[2] * offset[3] * math.prod(weight), [2], [0, 1, 4])]
+
+
 def _register(name: str) -> Op:
+    modules = {"cpu": "cpu", "cuda": "cuda", "triton": "triton", "reference": "portable"}
     return Op(
         name,
         operands="Tensor input, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask",
@@ -53,7 +60,8 @@ def _register(name: str) -> Op:
         check=_check,
         allocate=_allocate,
         reference=reference.deform_conv2d,
-        kernels={each: f"{__package__}.{each}_backend" for each in ("cpu", "cuda", "triton")},
+        kernels={backend: f"{__package__}.{each}_backend" for backend, each in modules.items()},
+        gemms=_gemms,
     )
 
 
@@ -62,6 +70,7 @@ _conv = _register("deform_conv2d")
 _mlp = _register("deform_mlp")
 
 
+@fx_leaf
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,
@@ -98,6 +107,7 @@ def deform_conv2d(
     return _conv(input, offset, weight, bias, mask, window, bool(wrap))
 
 
+@fx_leaf
 def deform_mlp(
     input: Tensor,
     offset: Tensor,

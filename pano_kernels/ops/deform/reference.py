@@ -1,6 +1,7 @@
 """Deformable convolution in plain PyTorch. This defines the op."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,25 @@ def _product(samples: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry) 
     return output if bias is None else output + bias[:, None, None]
 
 
+def _onnx_operator(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    g: Geometry,
+) -> Tensor:  # fmt: skip
+    """The node that torchvision's op exports as."""
+    attributes: dict[str, Any] = {
+        "strides": [g.stride_h, g.stride_w],
+        "pads": 2 * [g.padding_h, g.padding_w],
+        "dilations": [g.dilation_h, g.dilation_w],
+        "group": int(g.groups),
+        "offset_group": int(g.offset_groups),
+    }
+    shape = g.batch, g.out_channels, g.out_height, g.out_width
+    operands = input, weight, offset, bias, mask
+    return torch.onnx.ops.symbolic(
+        "DeformConv", operands, attributes, dtype=input.dtype, shape=shape, version=19
+    )
+
+
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,
@@ -43,6 +63,8 @@ def deform_conv2d(
     wrap: bool,
 ) -> Tensor:
     g = describe(input, offset, weight, window, wrap)
+    if backends.in_torch_onnx_export() and not wrap and offset.dtype == input.dtype:
+        return _onnx_operator(input, offset, weight, bias, mask, g)
     wide = tensors.compute_dtype(input.dtype)
     per_sample = (g.batch, g.offset_groups, 1, g.kernel_h, g.kernel_w, g.out_height, g.out_width)
     dy, dx = (offset[:, axis::2].to(wide).reshape(per_sample) for axis in range(2))

@@ -8,6 +8,7 @@ from torch import Tensor
 from pano_kernels.ops import native, pictures, tensors
 from pano_kernels.ops.registration import Op, native_kernels
 from pano_kernels.ops.remap import reference
+from pano_kernels.ops.tracing import fx_leaf
 
 
 def _check_fill(op: str, fill: float, dtype: torch.dtype) -> None:
@@ -48,6 +49,7 @@ _remap = Op(
 )
 
 
+@fx_leaf
 def remap(
     image: Tensor, coords: Tensor, *, mode: str = "bilinear", fill: float = 0, wrap: bool = False
 ) -> Tensor:

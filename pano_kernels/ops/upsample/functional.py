@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pano_kernels.ops import tensors
 from pano_kernels.ops.registration import Op, native_kernels
+from pano_kernels.ops.tracing import fx_leaf
 from pano_kernels.ops.upsample import reference
 
 # Source positions are float32, as in torch, and hold whole numbers well past this.
@@ -71,6 +72,7 @@ _loss = Op(
 )
 
 
+@fx_leaf
 def upsample_argmax(
     logits: Tensor, size: tensors.IntPair, *, align_corners: bool = False
 ) -> Tensor:
@@ -84,6 +86,7 @@ def upsample_argmax(
     )
 
 
+@fx_leaf
 def upsample_cross_entropy(
     logits: Tensor,
     target: Tensor,

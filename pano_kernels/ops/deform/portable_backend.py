@@ -1,0 +1,171 @@
+"""The deformable ops on torch's own float32 ops, a strip of rows at a time: where no kernel runs.
+
+The input becomes a matrix with a row of channels for each pixel and offset group, and a last row
+of zeros for all that lies outside. A sample is a weighted bag of four of its rows.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pano_kernels.ops import sampling, tensors
+from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
+from pano_kernels.ops.deform.reference import tap_positions
+
+# Of working memory. A CPU's stays near its cache, and a GPU needs few launches.
+STRIP_BYTES = {"cpu": 16 * 2**20, "other": 256 * 2**20}
+_BYTES_A_SAMPLE, _BYTES_A_CHANNEL = 160, 12
+
+Axis = list[tuple[Tensor, Tensor, Tensor]]
+
+
+class _Strip(NamedTuple):
+    """Its samples are [batch, offset groups, taps, pixels]."""
+
+    place: tuple[slice, slice, slice]  # in a [B, C, h, w]
+    rows: Tensor  # [samples, 4]: of the input's matrix
+    down: Axis
+    across: Axis
+    mask: Tensor | float
+
+    def bilinear_weights(self) -> list[Tensor]:
+        return [y[1] * x[1] for y, x in itertools.product(self.down, self.across)]
+
+    def samples(self, matrix: Tensor) -> Tensor:
+        weights = torch.stack([each * self.mask for each in self.bilinear_weights()], -1)
+        return F.embedding_bag(
+            self.rows, matrix, per_sample_weights=weights.view(-1, 4), mode="sum"
+        ).view(*weights.shape[:4], -1)
+
+
+def _strips(offset: Tensor, mask: Tensor | None, g: Geometry) -> Iterator[_Strip]:
+    a_row = (
+        g.taps * g.out_width * (g.offset_groups * _BYTES_A_SAMPLE + g.channels * _BYTES_A_CHANNEL)
+    )
+    height = max(1, STRIP_BYTES["cpu" if offset.is_cpu else "other"] // a_row)
+    entries, pixels = max(1, height // g.out_height), g.height * g.width
+    maps = torch.arange(g.batch * g.offset_groups, device=offset.device).view(g.batch, -1, 1, 1)
+    positions = torch.broadcast_tensors(*tap_positions(g, offset.device))
+    for entry, top in itertools.product(range(0, g.batch, entries), range(0, g.out_height, height)):
+        place = slice(entry, entry + entries), slice(None), slice(top, top + height)
+        y, x = (each[:, :, place[2]].reshape(g.taps, -1) for each in positions)
+        shape = -1, g.offset_groups, *y.shape
+        dy, dx = (offset[place][:, axis::2].float().reshape(shape) for axis in range(2))
+        down = list(sampling.neighbours(y, dy, g.height, False))
+        across = list(sampling.neighbours(x, dx, g.width, g.wrap))
+        first, outside = maps[place[0]] * pixels, maps.numel() * pixels
+        rows = [
+            torch.where(y_inside & x_inside, first + row * g.width + column, outside)
+            for (row, _, y_inside), (column, _, x_inside) in itertools.product(down, across)
+        ]
+        factor = 1.0 if mask is None else mask[place].float().reshape(shape)
+        yield _Strip(place, torch.stack(rows, -1).view(-1, 4), down, across, factor)
+
+
+def _zero_matrix(input: Tensor, g: Geometry) -> Tensor:
+    rows = g.batch * g.offset_groups * g.height * g.width + 1
+    return input.new_zeros(rows, g.channels // g.offset_groups, dtype=torch.float32)
+
+
+def _as_map(matrix: Tensor, g: Geometry) -> Tensor:
+    """A view, [B, offset groups, their channels, H, W]."""
+    return matrix[:-1].view(g.batch, g.offset_groups, g.height, g.width, -1).movedim(4, 2)
+
+
+def _as_matrix(input: Tensor, g: Geometry) -> Tensor:
+    matrix = _zero_matrix(input, g)
+    _as_map(matrix, g).copy_(input.unflatten(1, (g.offset_groups, -1)))
+    return matrix
+
+
+def _columns(samples: Tensor, g: Geometry) -> Tensor:
+    """The GEMM's right side: [batch, groups, channels and taps, pixels]."""
+    return samples.movedim(4, 2).reshape(len(samples), g.groups, -1, samples.shape[3])
+
+
+def _kernel(weight: Tensor, g: Geometry) -> Tensor:
+    return weight.float().reshape(g.groups, g.out_channels // g.groups, -1)
+
+
+def _write(target: Tensor, values: Tensor) -> None:
+    target.copy_(values.reshape(target.shape))
+
+
+def forward(
+    output: Tensor, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None,
+    mask: Tensor | None, window: Sequence[int], wrap: bool,
+) -> None:  # fmt: skip
+    g = describe(input, offset, weight, window, wrap)
+    matrix, kernel = _as_matrix(input, g), _kernel(weight, g)
+    with tensors.without_autocast(input):
+        for strip in _strips(offset, mask, g):
+            sums = kernel @ _columns(strip.samples(matrix), g)
+            _write(output[strip.place], sums if bias is None else sums + bias.view(g.groups, -1, 1))
+
+
+def _scatter(sums: Tensor, strip: _Strip, grad_samples: Tensor) -> None:
+    """In a fixed order. On a GPU that takes a sort, whose check of the indices would wait."""
+    for rows, weight in zip(strip.rows.unbind(1), strip.bilinear_weights()):
+        shares = (grad_samples * (weight * strip.mask)[..., None]).flatten(0, 3)
+        if sums.is_cpu:
+            sums.index_add_(0, rows, shares)
+        else:
+            torch.ops.aten._index_put_impl_(sums, [rows], shares, True, True)
+
+
+def _fill_moves(wanted: Gradients, strip: _Strip, matrix: Tensor, grad_samples: Tensor) -> None:
+    dots = [
+        (matrix.index_select(0, rows).view(grad_samples.shape) * grad_samples).sum(4)
+        for rows in strip.rows.unbind(1)
+    ]
+    (top, bottom), (left, right) = (
+        [each[1] for each in axis] for axis in (strip.down, strip.across)
+    )
+    upper, lower = left * dots[0] + right * dots[1], left * dots[2] + right * dots[3]
+    if wanted.mask is not None:
+        _write(wanted.mask[strip.place], top * upper + bottom * lower)
+    if wanted.offset is not None:
+        sideways = top * (dots[1] - dots[0]) + bottom * (dots[3] - dots[2])
+        for axis, slope in enumerate((lower - upper, sideways)):
+            _write(wanted.offset[strip.place][:, axis::2], slope * strip.mask)
+
+
+def backward(
+    results: Sequence[Tensor | None], grad_output: Tensor, input: Tensor, offset: Tensor,
+    weight: Tensor, bias: Tensor | None, mask: Tensor | None, window: Sequence[int], wrap: bool,
+) -> None:  # fmt: skip
+    g = describe(input, offset, weight, window, wrap)
+    fill(Gradients(*results), grad_output, input, offset, weight, mask, g)
+
+
+def fill(
+    wanted: Gradients, grad_output: Tensor, input: Tensor, offset: Tensor, weight: Tensor,
+    mask: Tensor | None, g: Geometry,
+) -> None:  # fmt: skip
+    """The same bits every run. `input` is read only for other gradients than its own."""
+    moves = wanted.offset is not None or wanted.mask is not None
+    matrix = _as_matrix(input, g) if moves or wanted.weight is not None else input
+    input_sums = None if wanted.input is None else _zero_matrix(input, g)
+    weight_sums = torch.zeros_like(kernel := _kernel(weight, g))
+    with tensors.without_autocast(grad_output):
+        for strip in _strips(offset, mask, g):
+            upstream = grad_output[strip.place].float().flatten(2).unflatten(1, (g.groups, -1))
+            if wanted.weight is not None:
+                weight_sums += (upstream @ _columns(strip.samples(matrix), g).mT).sum(0)
+            if moves or input_sums is not None:
+                shape = len(upstream), g.offset_groups, -1, g.taps, upstream.shape[3]
+                grad_samples = (kernel.mT @ upstream).reshape(shape).movedim(2, 4).contiguous()
+            if input_sums is not None:
+                _scatter(input_sums, strip, grad_samples)
+            if moves:
+                _fill_moves(wanted, strip, matrix, grad_samples)
+    if wanted.input is not None and input_sums is not None:
+        wanted.input.unflatten(1, (g.offset_groups, -1)).copy_(_as_map(input_sums, g))
+    if wanted.weight is not None:
+        _write(wanted.weight, weight_sums)
+    if wanted.bias is not None:
+        wanted.bias.copy_(grad_output.sum((0, 2, 3), dtype=torch.float32))
