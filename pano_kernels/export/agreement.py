@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pano_kernels.geometry.projection import UNSEEN
+
 CLOSE = 1e-3  # of the largest value
 # A choice between two nearly equal values can fall either way, and changes all that follows it.
 _LEAST_SHARE_AFTER_A_CHOICE = 0.9
@@ -51,5 +53,9 @@ def compare(name: str, actual: Tensor, expected: Tensor) -> Agreement:
         raise ValueError(f"{name} is not finite in PyTorch, so the export cannot be checked")
     difference, scale = (actual - expected).abs(), max(expected.abs().max().item(), 1e-30)
     noise = (difference / scale).double().norm() / (expected / scale).double().norm().clamp(1e-30)
+    if exact and not step:  # Labels that are void in both, as where no camera sees, tell nothing.
+        difference = difference[(expected != UNSEEN) | (actual != UNSEEN)]
+    if not difference.numel():
+        return Agreement(name, 0, 0, 1, exact)
     share = (difference <= (step if exact else CLOSE * scale)).sum().item() / difference.numel()
     return Agreement(name, difference.max().item() / scale, noise.item(), share, exact)

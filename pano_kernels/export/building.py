@@ -2,11 +2,16 @@
 
 import hashlib
 import os
+import re
 import shlex
+import warnings
 from pathlib import Path
+from typing import Any
 
-from pano_kernels.export import checking, graphs, installed, targets
-from pano_kernels.files import replacing
+import torch
+
+from pano_kernels.export import batch, checking, graphs, installed, session, targets
+from pano_kernels.files import atomic_write
 
 NAME_PREFIX = f"{graphs.PRODUCER} "
 
@@ -25,6 +30,33 @@ def trtexec_line(path: Path, target: targets.Target, precision: str) -> str:
     words = [f"--{flag}={path.with_suffix(suffix).name}" for flag, suffix in files.items()]
     words += ["--output=output"] if target.opset is None else []
     return f"trtexec {shlex.join(words)} {target.flags[precision]}"
+
+
+def _build_with_rtx(trt: Any, builder: Any, network: Any, config: Any) -> Any:
+    """Its own choice of chips leaves Turing out. Without a GPU, the target may be any chip."""
+    known, log = trt.ComputeCapability, installed.logger(trt)
+
+    def build_for(chips: list[Any]) -> Any:
+        config.num_compute_capabilities = len(chips)
+        if not all(config.set_compute_capability(chip, i) for i, chip in enumerate(chips)):
+            return None
+        return builder.build_serialized_network(network, config)
+
+    if torch.cuda.is_available():
+        return build_for([known.CURRENT])
+    every = [each for name, each in known.__members__.items() if name.startswith("SM")]
+    plan = build_for(every)
+    if plan is None and (
+        lack := re.search(r"for Turing \(SM75\): ([^.]*)", " ".join(log.messages))
+    ):
+        log.take()
+        warnings.warn(
+            f"The engine does not run on Turing, where TensorRT-RTX says: {lack[1]}. Build it "
+            "there with TensorRT 10 or 11.",
+            stacklevel=3,
+        )
+        plan = build_for([each for each in every if each != known.SM75])
+    return plan
 
 
 def build_engine(
@@ -62,17 +94,25 @@ def build_engine(
     config.clear_flag(trt.BuilderFlag.TF32)  # It would round offsets and attention sums.
     if not typed and any(node.op_type == "QuantizeLinear" for node in model.graph.node):
         config.set_flag(trt.BuilderFlag.INT8)
+    if max_batch := batch.limit(graphs.metadata(model)):
+        profile = builder.create_optimization_profile()
+        for port in session.ports(model.graph.input, max_batch):
+            profile.set_shape(port.name, *(port.at(n).shape for n in (1, max_batch, max_batch)))
+        config.add_optimization_profile(profile)
 
     # One from another GPU or release is refused, and then replaced.
     for stored in (timings.read_bytes() if timings.exists() else b"", b""):
         cache = config.create_timing_cache(stored)
         if cache is not None and config.set_timing_cache(cache, False):
             break
-    plan = builder.build_serialized_network(network, config)
+    if trt.__name__ == installed.RTX:
+        plan = _build_with_rtx(trt, builder, network, config)
+    else:
+        plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise ValueError(f"{installed.describe(trt)} cannot build {source}: {log.take()}")
     for target_path, content in ((path, plan), (timings, cache and cache.serialize())):
         if content is not None:
-            with replacing(target_path) as temporary:
+            with atomic_write(target_path) as temporary:
                 temporary.write_bytes(content)
     return path

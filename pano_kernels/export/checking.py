@@ -1,12 +1,14 @@
 """Checks an ONNX file against a target's table. A build can succeed, and still be wrong."""
 
+import math
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from pano_kernels.export import graphs, targets
+from pano_kernels.export import batch, graphs, targets
 
 _KINDS = {
     ir.DataType.FLOAT: "F",
@@ -20,15 +22,57 @@ _KINDS = {
 _MOST_SHOWN = 5
 
 
-def _value_faults(value: ir.Value, target: targets.Target) -> Iterator[str]:
-    if value.shape is None or not value.shape.is_static():
+def _value_faults(value: ir.Value, target: targets.Target, max_batch: int | None) -> Iterator[str]:
+    sides: list[Any] = [batch.side_at(each, max_batch) for each in value.shape or ()]
+    if value.shape is None or None in sides:
         yield f"{value.name} has no static shape"
+    elif math.prod(sides) > targets.MAX_ELEMENTS:
+        yield f"{value.name} is {sides}, and a tensor must have under 2^31 elements"
     if value.dtype not in _KINDS:
         yield f"{value.name} is {value.dtype}"
     if value.dtype == ir.DataType.FLOAT16 and "float16" in target.refusals:
         yield f"{value.name} is FLOAT16, and {target.refusals['float16']}"
     if value.dtype == ir.DataType.UINT8 and not (value.is_graph_input() or value.is_graph_output()):
         yield f"{value.name} is UINT8, which only the graph's inputs and outputs may be"
+
+
+def _is_known_at_build(value: ir.Value) -> bool:
+    """Given the inputs' shapes."""
+    steps = graphs.upstream([value], _is_shape)
+    read = (each for node in steps if not _is_shape(node) for _, each in graphs.inputs(node))
+    return not any(each.is_graph_input() and each.const_value is None for each in (value, *read))
+
+
+def _is_shape(node: ir.Node) -> bool:
+    return node.op_type == "Shape"
+
+
+def _special_faults(node: ir.Node) -> Iterator[str]:
+    """What the table cannot say."""
+    dtypes = [each.dtype for _, each in graphs.inputs(node)]
+    match node.op_type:
+        case "MaxPool" if any(each.name for each in node.outputs[1:]):
+            yield "it gives no indices; only 2x2 pooling that feeds max_unpool2d can be rewritten"
+        case "GridSample" if dtypes[0] == ir.DataType.FLOAT16:
+            yield "its grid would be FLOAT16 too, and so a quarter of a pixel off"
+        case "QuantizeLinear" | "DequantizeLinear" if len(dtypes) > 2:
+            zero = ir.convenience.get_const_tensor(graphs.operand(node, 2))
+            if zero is not None and zero.numpy().any():
+                yield "its zero point must be 0"
+        case "Cast":
+            ends = dtypes[0], ir.DataType(graphs.attribute(node, "to"))
+            if ir.DataType.UINT8 in ends and not any(
+                each.is_floating_point() for each in ends if each
+            ):
+                yield "it cannot go from {} to {}; UINT8 casts only to and from floats".format(
+                    *ends
+                )
+        case "Pow" if dtypes[1] != dtypes[0]:
+            yield f"its exponent is {dtypes[1]}, and must have its base's type"
+        case "TopK" if len(dtypes) > 1:
+            count = ir.convenience.get_const_tensor(graphs.operand(node, 1))
+            if count is not None and count.numpy().max() > targets.MAX_TOP_K:
+                yield f"k is {count.numpy().max()}, and the limit is {targets.MAX_TOP_K}"
 
 
 def _node_faults(node: ir.Node, target: targets.Target) -> Iterator[str]:
@@ -47,28 +91,23 @@ def _node_faults(node: ir.Node, target: targets.Target) -> Iterator[str]:
         if (list(value) if isinstance(value, tuple) else value) not in allowed:
             yield f"{name} is {value!r}, not one of {allowed}"
     for index, value in graphs.inputs(node):
-        if index in operator.constants and ir.convenience.get_const_tensor(value) is None:
+        if index in operator.constants and not _is_known_at_build(value):
             yield f"input {index} must be a constant"
-    if node.op_type == "MaxPool" and any(each.name for each in node.outputs[1:]):
-        yield "it gives no indices; only 2x2 pooling that feeds max_unpool2d can be rewritten"
-    if node.op_type == "GridSample" and first.dtype == ir.DataType.FLOAT16:
-        yield "its grid would be FLOAT16 too, and so a quarter of a pixel off"
-    if node.op_type.endswith("uantizeLinear") and len(node.inputs) > 2:
-        zero = ir.convenience.get_const_tensor(graphs.operand(node, 2))
-        if zero is not None and zero.numpy().any():
-            yield "its zero point must be 0"
-    for value in node.outputs:
-        yield from _value_faults(value, target) if value.name else ()
+    yield from _special_faults(node)
 
 
 def _faults(proto: onnx.ModelProto, target: targets.Target) -> Iterator[str]:
     model = ir.from_proto(onnx.shape_inference.infer_shapes(proto, data_prop=True))
     if (opset := model.opset_imports.get("", 0)) > (target.opset or 0):
         yield f"it has opset {opset}, and the limit is {target.opset}"
+    max_batch = batch.limit(model.metadata_props)
     for value in model.graph.inputs:
-        yield from _value_faults(value, target)
+        yield from _value_faults(value, target, max_batch)
     for node in model.graph:
-        yield from (f"{node.op_type} {node.name}: {each}" for each in _node_faults(node, target))
+        faults = list(_node_faults(node, target))
+        for value in node.outputs if node.op_type != "Constant" else ():
+            faults += _value_faults(value, target, max_batch) if value.name else ()
+        yield from (f"{node.op_type} {node.name}: {each}" for each in faults)
 
 
 def check(proto: onnx.ModelProto, target: targets.Target, name: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pano_kernels.export import installed
+from pano_kernels.export import batch, installed
 from pano_kernels.export.ports import Port, Runner
 
 _DTYPES = {
@@ -51,18 +51,31 @@ class Engine(Runner):
         self.inputs, self.outputs = [], []
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             shape, dtype = tuple(engine.get_tensor_shape(name)), engine.get_tensor_dtype(name).name
-            if -1 in shape or dtype not in _DTYPES:
+            if batch.FREE in shape[1:] or dtype not in _DTYPES:
                 raise ValueError(f"{path}: {name} is {dtype} {list(shape)}; export it with to_onnx")
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             (self.inputs if is_input else self.outputs).append(Port(name, shape, _DTYPES[dtype]))
+        if self.inputs and self.inputs[0].shape[:1] == (batch.FREE,):
+            self.max_batch = engine.get_tensor_profile_shape(self.inputs[0].name, 0)[-1][0]
         self._lock = threading.Lock()
+
+    def _output_shapes(self, inputs: list[Tensor]) -> list[tuple[int, ...]]:
+        if self.max_batch is None:
+            return [each.shape for each in self.outputs]
+        for port, each in zip(self.inputs, inputs):
+            if not self._context.set_input_shape(port.name, tuple(each.shape)):
+                raise RuntimeError(f"TensorRT refuses the shape of {port.name}: {self._log.take()}")
+        return [tuple(self._context.get_tensor_shape(each.name)) for each in self.outputs]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         self.check(inputs)
         with self._lock, torch.cuda.device(self.device):
             dense = [each.detach().to(self.device).contiguous() for each in inputs]
             dense = [each.clone() if each.data_ptr() % _ALIGNMENT else each for each in dense]
-            results = [dense[0].new_empty(each.shape, dtype=each.dtype) for each in self.outputs]
+            results = [
+                dense[0].new_empty(shape, dtype=each.dtype)
+                for each, shape in zip(self.outputs, self._output_shapes(dense))
+            ]
             # Calls share the context's memory, so one on another stream must wait for the last.
             stream = torch.cuda.current_stream()
             stream.wait_event(self._finished)

@@ -90,6 +90,12 @@ class Editor:
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.add("Cast", value, dtype=dtype, to=int(dtype))
 
+    def as_type(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """A cast, or a new constant for a constant."""
+        if (content := array(value)) is None:
+            return self.cast(value, dtype)
+        return self.constant(content.astype(dtype.numpy()))
+
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 

@@ -62,12 +62,7 @@ def convert(model: ir.Model, samples: Samples) -> None:
 
     @functools.cache
     def typed(value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        if value.dtype == dtype:
-            return value
-        content = graphs.array(value)
-        if content is None:
-            return editor.cast(value, dtype)
-        return editor.constant(content.astype(dtype.numpy()))
+        return value if value.dtype == dtype else editor.as_type(value, dtype)
 
     for node in nodes:
         dtype = HALF if node not in steering and _suits(node) and fits(node) else FLOAT

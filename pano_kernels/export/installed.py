@@ -12,16 +12,21 @@ from pano_kernels.export import targets
 RTX = "tensorrt_rtx"
 
 
+class NotInstalled(ImportError):
+    """As opposed to installed, but broken or too old."""
+
+
 def library() -> Any:
     """TensorRT or, without it, TensorRT-RTX."""
-    only_rtx = not importlib.util.find_spec("tensorrt") and importlib.util.find_spec(RTX)
-    try:
-        return importlib.import_module(RTX if only_rtx else "tensorrt")
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"an engine needs {error.name}: pip install tensorrt==8.6.1 for a Pascal GPU, or else "
+    if (name := next(filter(importlib.util.find_spec, ("tensorrt", RTX)), None)) is None:
+        raise NotInstalled(
+            "an engine needs tensorrt: pip install tensorrt==8.6.1 for a Pascal GPU, or else "
             "tensorrt or tensorrt-rtx"
-        ) from None
+        )
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        raise ImportError(f"{name} is installed, but fails to load: {error}") from None
 
 
 def describe(trt: Any) -> str:

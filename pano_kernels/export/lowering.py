@@ -36,18 +36,20 @@ def _clip_integers(node: ir.Node, editor: graphs.Editor) -> None:
         editor.replace(node.outputs[0], result)
 
 
+def _float_exponent(node: ir.Node, editor: graphs.Editor) -> None:
+    (_, base), (_, exponent) = graphs.inputs(node)
+    if base.dtype == FLOAT and exponent.dtype != FLOAT:
+        node.replace_input_with(1, editor.as_type(exponent, FLOAT))
+
+
 def _widen_bytes(editor: graphs.Editor) -> None:
     """TensorRT has uint8 only in casts at the graph's edges, so bytes travel as whole floats."""
     graph, dtypes = editor.graph, [each.dtype for each in editor.graph.outputs]
     nodes = list(graph)
     for value in [*graph.inputs, *graph.initializers.values()]:
         if value.dtype == UINT8:
-            uses, content = list(value.uses()), graphs.array(value)
-            wide = (
-                editor.cast(value, FLOAT)
-                if content is None
-                else editor.constant(content.astype(np.float32))
-            )
+            uses = list(value.uses())
+            wide = editor.as_type(value, FLOAT)
             for node, index in uses:
                 node.replace_input_with(index, wide)
     for node in nodes:
@@ -69,7 +71,9 @@ def lower(model: ir.Model, target: Target) -> None:
     for node in list(model.graph):
         if node.op_type == "Clip":
             _clip_integers(node, editor)
-        if node.op_type == "Reshape":  # No side of a static shape is zero.
+        if node.op_type == "Pow":
+            _float_exponent(node, editor)
+        if node.op_type == "Reshape":  # No side is zero.
             node.attributes.pop("allowzero", None)
         if target.opset == 17:
             _to_opset_17(node, editor)

@@ -1,26 +1,33 @@
 """The inputs and outputs of an exported file, and what runs one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from pano_kernels.export import batch
+
 
 class Port(NamedTuple):
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # with -1 where it follows a free batch size
     dtype: torch.dtype
 
     def __str__(self) -> str:
         return f"{self.name}: {str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
+    def at(self, size: int) -> Self:
+        """An input at that batch size, if its own is free."""
+        return self._replace(shape=tuple(size if n == batch.FREE else n for n in self.shape))
+
     def noise(self, generator: torch.Generator | None = None) -> Tensor:
-        """Pictures' bytes, unit noise or, for other types, zeros."""
+        """Pictures' bytes, unit noise or, for other types, zeros. A free batch size is 1."""
+        shape = self.at(1).shape
         if self.dtype.is_floating_point:
-            return torch.randn(self.shape, dtype=self.dtype, generator=generator)
+            return torch.randn(shape, dtype=self.dtype, generator=generator)
         end = 256 if self.dtype == torch.uint8 else 1
-        return torch.randint(end, self.shape, generator=generator).to(self.dtype)
+        return torch.randint(end, shape, generator=generator).to(self.dtype)
 
 
 class Runner:
@@ -29,14 +36,18 @@ class Runner:
     device: torch.device
     inputs: list[Port]
     outputs: list[Port]
+    max_batch: int | None = None  # if the batch size is free
 
     def check(self, inputs: Sequence[Tensor]) -> None:
         if len(inputs) != len(self.inputs) or not all(isinstance(x, Tensor) for x in inputs):
             raise ValueError(
                 f"the file takes a tensor for each of {', '.join(map(str, self.inputs))}"
             )
+        size = len(inputs[0]) if self.max_batch and inputs[0].dim() else 1
+        if not 1 <= size <= (self.max_batch or 1):
+            raise ValueError(f"the file takes batches of 1 to {self.max_batch}, and got {size}")
         for port, each in zip(self.inputs, inputs):
-            if (given := Port(port.name, tuple(each.shape), each.dtype)) != port:
+            if (given := Port(port.name, tuple(each.shape), each.dtype)) != port.at(size):
                 raise ValueError(f"the file was exported for {port}, and got {given}")
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:

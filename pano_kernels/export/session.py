@@ -8,23 +8,24 @@ import onnx
 import torch
 from torch import Tensor
 
-from pano_kernels.export import graphs
+from pano_kernels.export import batch, graphs
 from pano_kernels.export.ports import Port, Runner
 from pano_kernels.extras import needing
 
 _ERRORS_ONLY = 3
 
 
-def _ports(values: Iterable[onnx.ValueInfoProto]) -> list[Port]:
-    ports = []
+def ports(values: Iterable[onnx.ValueInfoProto], max_batch: int | None) -> list[Port]:
+    found = []
     for value in values:
         described = value.type.tensor_type
-        if not all(side.dim_value for side in described.shape.dim):
+        sides = [side.dim_value or side.dim_param for side in described.shape.dim]
+        if not all(batch.side_at(side, max_batch) for side in sides):
             raise ValueError(f"{value.name} has no static shape; export the file with to_onnx")
         empty = np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(described.elem_type))
-        shape = tuple(side.dim_value for side in described.shape.dim)
-        ports.append(Port(value.name, shape, torch.from_numpy(empty).dtype))
-    return ports
+        shape = tuple(side if isinstance(side, int) else batch.FREE for side in sides)
+        found.append(Port(value.name, shape, torch.from_numpy(empty).dtype))
+    return found
 
 
 class Session(Runner):
@@ -39,8 +40,11 @@ class Session(Runner):
             import onnxruntime
 
         model = file if isinstance(file, onnx.ModelProto) else graphs.read(file)
-        self.inputs, self.outputs = _ports(model.graph.input), _ports(model.graph.output)
         self.metadata = graphs.metadata(model)
+        self.max_batch = batch.limit(self.metadata)
+        self.inputs, self.outputs = (
+            ports(each, self.max_batch) for each in (model.graph.input, model.graph.output)
+        )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = _ERRORS_ONLY

@@ -7,11 +7,14 @@ need a plugin or give a dynamic shape.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+MAX_ELEMENTS = 2**31 - 1  # of a tensor
+MAX_TOP_K = 3840
+
 
 class Operator(NamedTuple):
     kinds: str  # of its first input: Float, Integer, Bool, Quantised, or Unsigned bytes
     attributes: Mapping[str, tuple[Any, ...]] = {}  # the values allowed, where not all are
-    constants: tuple[int, ...] = ()  # inputs that must be known when the engine is built
+    constants: tuple[int, ...] = ()  # inputs that must follow from constants and shapes alone
     ranks: tuple[int, ...] = tuple(range(9))
 
 
@@ -49,17 +52,19 @@ _OPERATORS = {
         "ReduceSum ReduceSumSquare TopK",
         Operator("F", constants=(1,)),
     ),
-    **_each("ArgMax ArgMin", Operator("F", {"select_last_index": (0,)})),
+    **_each("ArgMax ArgMin", Operator("F", {"select_last_index": (0,)}, ranks=tuple(range(2, 9)))),
     **_each("AveragePool MaxPool", Operator("F", _POOLING, ranks=(3, 4, 5))),
     **_each("Conv ConvTranspose", Operator("F", ranks=(3, 4, 5))),
     "BatchNormalization": Operator("F", {"training_mode": (0,)}, (1, 2, 3, 4)),
     "Cast": Operator("FIBU"),
+    "ConstantOfShape": Operator("I", constants=(0,)),
     "DequantizeLinear": Operator("Q", constants=(1, 2)),
     # Opset 20 renames "bilinear" to "linear", which TensorRT silently takes for "nearest".
     "GridSample": Operator("F", {"mode": ("bilinear", "nearest", "bicubic")}, ranks=(4,)),
     "Pad": Operator("FI", {"mode": ("constant", "reflect", "edge")}, (1,)),
     "QuantizeLinear": Operator("F", constants=(1, 2)),
     "Resize": Operator("F", _RESIZING, (2, 3)),
+    "Shape": Operator("FIBU"),
     "ScatterElements": Operator("FI", {"reduction": ("none",)}),
     "Slice": Operator("FIB", constants=(1, 2, 3, 4)),
 }

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from pano_kernels.export import batch
 from pano_kernels.export.rewrites import Rewrites
 from pano_kernels.geometry import Stitcher
 from pano_kernels.ops import backends
@@ -60,9 +61,19 @@ def _quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
-def program(module: nn.Module, inputs: Sequence[Tensor]) -> torch.export.ExportedProgram:
+def program(
+    module: nn.Module, inputs: Sequence[Tensor], shapes: Any = None
+) -> torch.export.ExportedProgram:
     with torch.no_grad(), _quietly():
-        return torch.export.export(module, tuple(inputs), strict=False)
+        return torch.export.export(module, tuple(inputs), dynamic_shapes=shapes, strict=False)
+
+
+def with_batch(inputs: Sequence[Tensor], size: int) -> list[Tensor]:
+    """The inputs cut or repeated to that batch size. Each repeat is shifted, so as to differ."""
+    repeats = range(-(-size // len(inputs[0])))
+    return [
+        torch.cat([x.roll(turn, max(0, x.dim() - 2)) for turn in repeats])[:size] for x in inputs
+    ]
 
 
 class _Lowered(nn.Module):
@@ -75,16 +86,25 @@ class _Lowered(nn.Module):
             return flat(self.module(*inputs))
 
 
-def trace(module: nn.Module, inputs: Sequence[Tensor]) -> ir.Model:
+def trace(module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None = None) -> ir.Model:
     """The graph of a copy from `on_cpu`, which this changes. Constants are folded."""
     import onnxscript.optimizer
 
     for stitcher in [each for each in module.modules() if isinstance(each, Stitcher)]:
         stitcher.taps = Taps(stitcher.table)
     with _quietly():
-        traced = program(_Lowered(module).eval(), inputs)
+        shapes: Any = None
+        if max_batch:  # The tracer takes a side of 1 for a constant.
+            free = {0: torch.export.Dim(batch.AXIS, min=1, max=max_batch)}
+            inputs, shapes = with_batch(inputs, 2), (tuple(free for _ in inputs),)
         try:
-            exported = torch.onnx.export(traced, opset_version=OPSET, optimize=False, verbose=False)
+            traced = program(_Lowered(module).eval(), inputs, shapes)
+        except torch._dynamo.exc.UserError as error:
+            raise ValueError(f"{type(module).__name__} cannot be traced: {error}") from None
+        try:
+            exported = torch.onnx.export(
+                traced, dynamic_shapes=shapes, opset_version=OPSET, optimize=False, verbose=False
+            )
         except torch.onnx.OnnxExporterError as error:
             cause: BaseException = error
             while cause.__cause__ is not None:
@@ -97,6 +117,8 @@ def trace(module: nn.Module, inputs: Sequence[Tensor]) -> ir.Model:
         onnxscript.optimizer.optimize(
             model, input_size_limit=_ANY_SIZE, output_size_limit=_ANY_SIZE
         )
+    if max_batch:
+        model.metadata_props[batch.METADATA_KEY] = str(max_batch)
     for node in model.graph:
         if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
             layer = scopes.split("', '")[-2].partition("module.")[2]

@@ -15,7 +15,7 @@ from pano_kernels.export import checking, graphs, half, int8, lowering, targets,
 from pano_kernels.export.agreement import Agreement, compare
 from pano_kernels.export.session import Session
 from pano_kernels.extras import needing
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 
 _CHOICES = {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Round", "Sign", "TopK"} | {
     f"{side}{equal}" for side in ("Greater", "Less") for equal in ("", "OrEqual")
@@ -77,11 +77,12 @@ def to_onnx(
     *,
     precision: str = "float32",
     calibration: Iterable[tuple[Tensor, ...]] | None = None,
+    max_batch: int | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str | None] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> list[Agreement]:
-    """Write `module`, in evaluation mode, as a static graph that the target runs without plugins.
+    """Write `module`, in evaluation mode, as a graph that the target runs without plugins.
 
     The file appears only if it passes the target's check, and ONNX Runtime agrees with PyTorch on
     the example. Otherwise this raises ValueError.
@@ -91,6 +92,7 @@ def to_onnx(
         precision: "float32", "int8" or, on modern, "float16". Inputs and outputs stay float32.
         calibration: Typical inputs, each like the example. "int8" needs them. "float16" finds in
             them, or else in the example, which layers it would overflow.
+        max_batch: Frees the first axis of every input, from 1 to this. Other sizes are fixed.
         output_names: An output that is named None is checked, and then left out.
         metadata: Is added to that of the module's `export_metadata()`, if it has one.
 
@@ -104,26 +106,36 @@ def to_onnx(
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {path.parent}")
     module, inputs = tracing.on_cpu(module, example_inputs)
+    examples = [inputs]
+    if max_batch is not None:  # The graph must also hold at a size that it was not traced at.
+        sizes = {each.shape[:1] for each in inputs}
+        if len(sizes) != 1 or not inputs[0].dim() or max_batch < max(2, len(inputs[0])):
+            raise ValueError(
+                f"max_batch must be 2 or more, and every input must start with one batch size of "
+                f"at most that; got {max_batch} and {[list(each.shape) for each in inputs]}"
+            )
+        examples.append(tracing.with_batch(inputs, min(3, max_batch) if len(inputs[0]) == 1 else 1))
     with torch.no_grad():
-        expected = tracing.flat(module(*(each.clone() for each in inputs)))
+        expected = [tracing.flat(module(*(x.clone() for x in each))) for each in examples]
     input_ports = _names(input_names, len(inputs), "input")
-    output_ports = _names(output_names, len(expected), "output")
+    output_ports = _names(output_names, len(expected[0]), "output")
     ports = [name for name in (*input_ports, *output_ports) if name is not None]
     if len(set(ports)) < len(ports) or not any(output_ports):
         raise ValueError(f"the graph needs an output, and names that differ; got {ports}")
 
     with needing("export", "to_onnx"):
-        model = tracing.trace(module, inputs)
+        model = tracing.trace(module, inputs, max_batch)
     lowering.lower(model, chosen)
     choosing = [_chooses(each) for each in model.graph.outputs]
 
     def verified(precision: str) -> list[Agreement]:
         checking.check(proto := _tidy(model), chosen, type(module).__name__)
-        results = zip(output_ports, Session(proto).run(inputs), expected)
-        found = [compare(name or "inner values", *pair) for name, *pair in results]
-        for agreement, chooses in zip(found, choosing):
-            agreement.require(precision, chooses, "ONNX Runtime")
-        return found
+        session, found = Session(proto), []
+        for example, wanted in zip(examples, expected):
+            for name, chooses, *pair in zip(output_ports, choosing, session.run(example), wanted):
+                found.append(compare(name or "inner values", *pair))
+                found[-1].require(precision, chooses, "ONNX Runtime")
+        return found[: len(output_ports)]
 
     agreements = verified("float32")
     if precision != "float32":
@@ -137,7 +149,7 @@ def to_onnx(
     model.metadata_props.update(
         {**own, **(metadata or {}), "target": target, "precision": precision}
     )
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(_tidy(model).SerializeToString())
         checking.check_onnx(temporary, target)
     return agreements

@@ -1,7 +1,11 @@
 """Caffe files, as OpenCV 4 reads them."""
 
+import os
 import re
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,20 +18,44 @@ from support import lively
 STOCK = {"Concat", "Convolution", "Deconvolution", "Eltwise", "Pooling", "ReLU", "Scale"}
 
 
-@pytest.fixture
-def run_caffe(path):
-    cv2 = pytest.importorskip("cv2")
-    if not caffe.has_reader():
-        pytest.skip("needs OpenCV 4")
+READ = """
+import sys, cv2, numpy
+net = cv2.dnn.readNetFromCaffe(sys.argv[1] + ".prototxt", sys.argv[1] + ".caffemodel")
+net.setInput(numpy.load(sys.argv[1] + ".npy"), "input")
+numpy.save(sys.argv[1] + ".npy", net.forward())
+"""
 
+
+@pytest.fixture
+def opencv_4():
+    if not (folder := os.environ.get("PANO_TEST_OPENCV_4")):
+        pytest.skip("set PANO_TEST_OPENCV_4 to a folder that holds OpenCV 4")
+    return os.pathsep.join([folder, *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
+@pytest.fixture
+def run_caffe(path, opencv_4):
     def run(module, x):
         to_caffe(module, (torch.randn_like(x),), path)
-        files = (str(path.with_suffix(each)) for each in (".prototxt", ".caffemodel"))
-        net = cv2.dnn.readNetFromCaffe(*files)
-        net.setInput(x.numpy(), "input")
-        return torch.from_numpy(net.forward())
+        np.save(path.with_suffix(".npy"), x.numpy())
+        command = [sys.executable, "-c", READ, path.with_suffix("")]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": opencv_4}, check=True)
+        return torch.from_numpy(np.load(path.with_suffix(".npy")))
 
     return run
+
+
+def test_the_export_reads_its_files_back_where_it_can(path, opencv_4, run_python):
+    code = f"""
+    from unittest import mock
+    import cv2
+    from pano_kernels.export import to_caffe
+    cv2.dnn.readNetFromCaffe = reader = mock.Mock(wraps=cv2.dnn.readNetFromCaffe)
+    agreement = to_caffe(torch.nn.Conv2d(3, 4, 3), (torch.randn(1, 3, 9, 9),), {str(path)!r})
+    print(reader.call_count, agreement.error < 1e-5)
+    """
+    result = run_python(code, PYTHONPATH=opencv_4)
+    assert result.stdout.split() == ["1", "True"], result.stderr
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,21 @@ def test_torchs_default_grid_sample_is_rejected(target, path, as_module):
             {},
             "zero point must be 0",
         ),
+        ("y = Cast<to = 6>(x)", {"inputs": "uint8[2] x", "output": "int32[2] y"}, "UINT8 casts"),
+        ("y = Cast<to = 2>(x)", {"inputs": "bool[2] x", "output": "uint8[2] y"}, "UINT8 casts"),
+        ("p = Constant<value = int64 {2}>() y = Pow(x, p)", {}, "exponent is INT64"),
+        ("y = Pow(x, x)", {"inputs": "int32[2] x", "output": "int32[2] y"}, "cannot take INT32"),
+        (
+            "k = Constant<value = int64[1] {3841}>() y, i = TopK(x, k)",
+            {"inputs": "float[5000] x", "output": "float[3841] y"},
+            "k is 3841",
+        ),
+        (
+            "h = MatMul(x, z) y = ReduceMax<keepdims = 0>(h)",
+            {"inputs": "float[65536,1] x, float[1,32768] z", "output": "float y"},
+            r"h is \[65536, 32768\].*2\^31",
+        ),
+        ("y = ArgMax(x)", {"inputs": "float[4] x", "output": "int64[1] y"}, "cannot take 1 axes"),
         ("y = Split<num_outputs = 1>(x)", {}, "not valid ONNX"),
     ],
 )

@@ -2,14 +2,18 @@
 
 import contextlib
 import ctypes
+import sys
 import types
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+import pano_kernels as pk
 from pano_kernels.export import Engine, build_engine, installed, to_onnx
+from pano_models import demo
 
 
 @pytest.fixture
@@ -117,6 +121,52 @@ def test_a_foreign_engine_is_explained(stand_in):
 def test_an_engine_needs_a_gpu(onnx_file, trt):
     with pytest.raises(ValueError, match="needs a GPU"):
         Engine(onnx_file, "cpu")
+
+
+def test_a_free_batch_sizes_the_results(stand_in, trt):
+    engine = trt.Runtime(None).deserialize_cuda_engine(b"plan")
+    context, shapes = engine.create_execution_context(), {}
+    engine.get_tensor_shape = lambda name: trt.Dims([-1, 3])
+    engine.get_tensor_profile_shape = lambda name, profile: [trt.Dims([n, 3]) for n in (1, 4, 4)]
+    context.set_input_shape = lambda name, shape: not shapes.update(y=trt.Dims(shape))
+    context.get_tensor_shape = shapes.get
+    runner, x = Engine(stand_in), torch.randn(2, 3)
+    runner.device = torch.device("cpu")
+    assert torch.equal(runner(x), 2 * x)
+    with pytest.raises(ValueError, match="batches of 1 to 4, and got 5"):
+        runner(torch.randn(5, 3))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is built for alone")
+@pytest.mark.parametrize("has_gemm", [False, True])
+def test_an_rtx_engine_covers_turing_or_says_why_not(has_gemm, path, trt, monkeypatch):
+    module = pk.nn.PositionAttention(8) if has_gemm else nn.Conv2d(8, 8, 3)
+    nn.init.ones_(next(module.parameters()))
+    to_onnx(module, (torch.randn(1, 8, 6, 6),), path)
+    chips, build = [], trt.Builder.build_serialized_network
+
+    def noting(builder, network, config):
+        chips[:] = map(config.get_compute_capability, range(config.num_compute_capabilities))
+        return build(builder, network, config)
+
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", noting)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        assert build_engine(path).exists()
+    assert trt.ComputeCapability.SM86 in chips
+    assert (trt.ComputeCapability.SM75 in chips) != has_gemm
+    assert any("not run on Turing" in str(each.message) for each in said) == has_gemm
+
+
+@pytest.mark.parametrize(
+    "fault", ["ImportError('libnvinfer.so.10')", "OSError('libnvinfer.so.10')"]
+)
+def test_a_library_that_fails_to_load_is_named(fault, pano, path, monkeypatch):
+    path.with_name("tensorrt.py").write_text(f"raise {fault}")
+    monkeypatch.syspath_prepend(path.parent)
+    monkeypatch.delitem(sys.modules, "tensorrt", raising=False)
+    status, said = pano("export", "--weights", demo.WEIGHTS, "--out", path, "--size", "16x16")
+    assert status == 0, said
+    assert "tensorrt is installed, but fails to load: libnvinfer.so.10" in said
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pano_kernels as pk
-from pano_kernels.export import build_engine, to_onnx
+from pano_kernels.export import Session, build_engine, to_onnx
 from pano_kernels.geometry import Camera, Cylinder, Equirectangular, Rig, Stitcher
 from support import lively
 
@@ -61,6 +61,7 @@ CASES = {
         lambda x, at: pk.remap(x, at, mode="nearest", fill=255, wrap=True),
         pixels(2, 1, 9, 11), COORDS,
     ),
+    "power": (lambda x: x**3, normal(2, 5)),
     "argmax": (lambda x: pk.upsample_argmax(x, (11, 30)), normal(2, 5, 4, 9)),
     "unpool": (unpool, normal(2, 3, 9, 12), normal(2, 3, 4, 6)),
 }  # fmt: skip
@@ -185,3 +186,24 @@ def test_an_unsupported_layer_is_named(path):
     module = nn.Sequential(nn.ReLU(), nn.Upsample(scale_factor=2, mode="bicubic"))
     with pytest.raises(ValueError, match=r"Resize 1/.*mode is 'cubic'"):
         to_onnx(module, (torch.randn(1, 1, 4, 4),), path)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_free_batch_size(precision, path, run_onnx, trt, no_grad):
+    module = lively.enliven(layers(True), x := torch.randn(1, 3, 13, 22))
+    to_onnx(module, (x,), path, precision=precision, calibration=[(x,)], max_batch=6)
+    for size in (1, 4, 6):
+        other = torch.cat([x.roll(turn, 3) for turn in range(size)])
+        error = lively.error(run_onnx(path, other), module(other))
+        assert error < (1e-4 if precision == "float32" else 0.2)
+    with pytest.raises(ValueError, match="batches of 1 to 6, and got 7"):
+        Session(path)(x.expand(7, -1, -1, -1))
+    assert build_engine(path).exists()
+
+
+def test_a_module_that_fixes_its_batch_size_is_refused(as_module, path):
+    x = torch.randn(2, 3)
+    with pytest.raises(ValueError, match="cannot be traced"):
+        to_onnx(as_module(lambda x: x.view(len(x), -1) + 1), (x,), path, max_batch=4)
+    with pytest.raises(ValueError, match="max_batch must be 2 or more"):
+        to_onnx(nn.ReLU(), (x,), path, max_batch=1)
