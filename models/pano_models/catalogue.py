@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from pano_models.networks import mit
 from pano_models.networks.danet import DANet
 from pano_models.networks.enet import ENet
@@ -58,6 +60,18 @@ def build(name: str, num_classes: int, options: dict[str, Any]) -> Segmenter:
     model = entry.build(num_classes, **options)
     model.architecture = name, options
     return model
+
+
+def class_axes(name: str, options: dict[str, Any]) -> dict[str, int]:
+    """The classifiers' tensors, each with the axis that runs over the classes."""
+    with torch.device("meta"):
+        one, two = (build(name, count, options).state_dict() for count in (1, 2))
+    return {
+        key: axis
+        for key, value in one.items()
+        for axis in range(value.dim())
+        if value.shape[axis] != two[key].shape[axis]
+    }
 
 
 def create_model(

@@ -3,6 +3,7 @@
 import colorsys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 VOID = 255
 
@@ -22,6 +23,10 @@ SYNPASS = (
     "vegetation", "vehicle", "wall", "traffic sign", "sky", "ground", "bridge", "rail track",
     "guard rail", "traffic light", "static", "dynamic", "water", "terrain",
 )  # fmt: skip
+CAMVID = (
+    "sky", "building", "pole", "road", "sidewalk", "vegetation", "traffic sign", "fence", "car",
+    "person", "rider",
+)  # fmt: skip
 INDOOR = ("ceiling", "chair", "door", "floor", "sofa", "table", "wall", "window")
 
 
@@ -35,11 +40,13 @@ class Classes:
     """A name and an RGB colour for each label.
 
     If `void_output` is set, the network has one more output, at that place, which means label 255.
+    With `zero_is_void`, the label files that it learnt from store class n as n + 1.
     """
 
     names: tuple[str, ...]
     palette: tuple[Colour, ...]
     void_output: int | None = None
+    zero_is_void: bool = False
 
     def __post_init__(self) -> None:
         count = len(self.names)
@@ -55,19 +62,24 @@ class Classes:
             raise ValueError(f"void_output must be from 0 to {count}, got {self.void_output}")
 
     @classmethod
-    def named(cls, names: Sequence[str], void_output: int | None = None) -> "Classes":
+    def named(cls, names: Sequence[str], void_output: int | None = None) -> Self:
         """With Cityscapes' colour for each of its names, and distinct ones for the rest."""
         palette = (CITYSCAPES.get(name, _distinct_colour(i)) for i, name in enumerate(names))
         return cls(tuple(names), tuple(palette), void_output)
 
     @classmethod
-    def numbered(cls, count: int) -> "Classes":
+    def numbered(cls, count: int) -> Self:
         check_count(count)
         return cls.named([f"class {index}" for index in range(count)])
 
     @property
     def output_count(self) -> int:
         return len(self.names) + (self.void_output is not None)
+
+
+def are_numbered(names: Sequence[str]) -> bool:
+    """Whether they only stand in for names."""
+    return tuple(names) == Classes.numbered(len(names)).names
 
 
 def check_count(classes: int) -> None:

@@ -1,6 +1,7 @@
 """Reading pictures as people have them, and writing labels and overlays."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 import torch
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 from torch import Tensor
 
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 from pano_models.labels import VOID, Classes
 from pano_models.sizes import check_size
 
@@ -41,8 +42,18 @@ _FORMATS = (
     "GIF",
     "PPM",
 )  # none that starts a program
-WRITER = "pano-kernels"
 JPEG_SUFFIXES = (".jpg", ".jpeg")
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SENSOR_BITS = (8, 10, 12, 14, 16)
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16([BLN])")  # Pillow's raw modes that keep only the high byte
 
 
 @contextmanager
@@ -50,35 +61,74 @@ def naming(path: Path) -> Iterator[None]:
     """Whatever is wrong with that file becomes a ValueError that names it."""
     try:
         yield
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError) as error:
         raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def open_file(path: Path) -> Image.Image:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        return Image.open(path, formats=_FORMATS)
+@contextmanager
+def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+    """A fault in the file, found now or when it is decoded in the block, is an OSError or a
+    ValueError."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            file = Image.open(path, formats=_FORMATS)
+        with file:
+            check_size("it", (file.height, file.width))
+            yield file
+    except (OSError, ValueError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise ValueError(str(error)) from error
+    except Exception as error:  # Pillow's decoders raise all kinds.
+        raise ValueError(f"it is damaged ({error})") from error
+
+
+def _upright(file: ImageFile.ImageFile) -> Image.Image:
+    file.load()
+    try:
+        turn = _TO_UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # A viewer too shows the picture as stored if its EXIF data are damaged.
+        turn = None
+    return file if turn is None else file.transpose(turn)
 
 
 def read_upright(path: Path) -> Image.Image:
     """In its own mode, turned as its EXIF data say. Raises OSError or ValueError."""
-    try:
-        with open_file(path) as file:
-            check_size("it", (file.height, file.width))
-            file.load()
-            ImageOps.exif_transpose(file, in_place=True)
-            return file
-    except (Image.DecompressionBombError, SyntaxError) as error:
-        raise ValueError(str(error)) from error
+    with opened(path) as file:
+        return _upright(file)
+
+
+def _low_bytes(path: Path) -> Image.Image | None:
+    """Of a picture with 16 bits a colour: what Pillow reads if told the other byte order."""
+    with opened(path) as file:
+        for index, tile in enumerate(file.tile):
+            mode, *others = tile.args if isinstance(tile.args, tuple) else [tile.args]
+            if not (deep := _DEEP_COLOUR.fullmatch(str(mode))):
+                return None
+            swapped = deep[0][:-1] + ("L" if deep[1] == "B" else "B")
+            file.tile[index] = tile._replace(args=(swapped, *others) if others else swapped)
+        return _upright(file) if file.tile else None
+
+
+def _to_8_bits(values: npt.NDArray[np.integer]) -> Image.Image:
+    """Cameras store 10 to 14 bits in the low end of 16, and say so nowhere."""
+    largest = int(values.max())
+    # Eight bits that were widened to 16 leave the low byte clear, or repeat the high one.
+    widened = not (values & 255).any() or not (values % 257).any()
+    bits = 16 if widened else next(each for each in _SENSOR_BITS if largest < 2**each)
+    return Image.fromarray((values >> (bits - 8)).astype(np.uint8))
 
 
 def read_rgb(path: Path) -> Image.Image:
     """The same as 8-bit RGB."""
     picture = read_upright(path)
     if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format == "PPM"):
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        picture = _to_8_bits(np.asarray(picture, np.uint16))
     elif picture.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no agreed white; save it with 8 or 16 bits")
+    elif picture.mode in ("RGB", "RGBA") and (low := _low_bytes(path)):
+        high_bytes, low_bytes = (np.asarray(each, np.uint16)[..., :3] for each in (picture, low))
+        picture = _to_8_bits(high_bytes << 8 | low_bytes)
     picture.info.pop("transparency", None)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
@@ -105,25 +155,21 @@ def as_picture(batch: Tensor) -> Image.Image:
     return Image.fromarray(batch[0].permute(1, 2, 0).cpu().numpy())
 
 
-def write(picture: Image.Image, path: Path) -> None:
-    """A PNG, or a JPEG if that is the suffix, marked as ours."""
-    text = PngImagePlugin.PngInfo()
-    text.add_text("Software", WRITER)
+def write(picture: Image.Image, path: Path, comment: str = "") -> None:
+    """A PNG, or a JPEG if that is the suffix."""
     content = io.BytesIO()  # Pillow takes no notice when a full disk cuts a JPEG short.
     if path.suffix.lower() in JPEG_SUFFIXES:
-        picture.save(content, "JPEG", quality=95, subsampling=0, comment=WRITER)
+        picture.save(content, "JPEG", quality=95, subsampling=0, comment=comment)
     else:
+        text = PngImagePlugin.PngInfo()
+        if comment:
+            text.add_text("comment", comment)
         picture.save(content, "PNG", pnginfo=text, compress_level=1, icc_profile=None)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(content.getbuffer())
 
 
-def was_written_by_us(path: Path) -> bool:
-    try:
-        with open_file(path) as file:
-            return (
-                file.info.get("Software") == WRITER or file.info.get("comment") == WRITER.encode()
-            )
-    except (OSError, Image.DecompressionBombError):
-        return False
+def comment_of(picture: Image.Image) -> str:
+    comment = picture.info.get("comment", "")
+    return comment.decode("latin-1") if isinstance(comment, bytes) else str(comment)

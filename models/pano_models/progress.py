@@ -2,12 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
-
-T = TypeVar("T")
 
 console = Console(
     stderr=True, quiet=os.environ.get("RANK", "0") != "0", markup=False, highlight=False
@@ -27,7 +24,7 @@ def bar(*, transient: bool = False) -> progress.Progress:
     )
 
 
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+def track[T](items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """A bar that leaves no trace."""
     with bar(transient=True) as shown:
         yield from shown.track(items, total, description=description)

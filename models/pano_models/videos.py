@@ -9,8 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from pano_kernels.extras import needing
-from pano_kernels.files import replacing
-from pano_models.pictures import WRITER
+from pano_kernels.files import atomic_write
 
 SUFFIXES = (
     ".mp4",
@@ -26,9 +25,8 @@ SUFFIXES = (
     ".h265",
 )
 MAX_SIDE = 8190  # MPEG-4's
-
-# An MP4 box that players skip.
-_MARK = (8 + len(WRITER)).to_bytes(4, "big") + b"free" + WRITER.encode()
+_COMMENT_BYTES = 248
+_COMMENT_BOX = (8 + _COMMENT_BYTES).to_bytes(4, "big") + b"free"  # which players skip
 
 Frame = npt.NDArray[np.uint8]  # RGB [H, W, 3]
 
@@ -75,12 +73,12 @@ class Video:
 
 
 @contextlib.contextmanager
-def writing(path: Path, fps: float) -> Iterator[Callable[[Frame], None]]:
+def writing(path: Path, fps: float, comment: str = "") -> Iterator[Callable[[Frame], None]]:
     """Yields a function that adds a frame to an MP4. An odd side repeats its last pixel."""
     cv2, count = _opencv(), 0
     writer = cv2.VideoWriter()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, ".mp4") as temporary:
+    with atomic_write(path, ".mp4") as temporary:
 
         def add(frame: Frame) -> None:
             nonlocal count
@@ -113,10 +111,12 @@ def writing(path: Path, fps: float) -> Iterator[Callable[[Frame], None]]:
         ):
             raise OSError(f"{path} could not be written whole; is the disk full?")
         with temporary.open("ab") as file:
-            file.write(_MARK)
+            file.write(_COMMENT_BOX + comment.encode().ljust(_COMMENT_BYTES))
 
 
-def was_written_by_us(path: Path) -> bool:
+def comment_in(path: Path) -> str:
+    """What `writing` was given, or nothing for any other video."""
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - len(_MARK)))
-        return file.read() == _MARK
+        file.seek(max(0, path.stat().st_size - len(_COMMENT_BOX) - _COMMENT_BYTES))
+        is_ours = file.read(len(_COMMENT_BOX)) == _COMMENT_BOX
+        return file.read().decode("latin-1").rstrip() if is_ours else ""

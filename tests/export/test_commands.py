@@ -115,7 +115,7 @@ def test_a_rig_travels_in_the_file(pano, street, export_to, labels, path, trt):
 def test_int8_reports_agreement_and_an_engine_finds_its_classes(
     street, export_to, path, monkeypatch
 ):
-    monkeypatch.setattr(installed, "library", mock.Mock(side_effect=ImportError))
+    monkeypatch.setattr(installed, "library", mock.Mock(side_effect=installed.NotInstalled))
     folder = street / "panorama" / "train" / "images"
     status, text = export_to(path, *SIZE, "--precision", "int8", "--calibration", folder)
     assert status == 0, text
@@ -170,3 +170,24 @@ def test_refusals(name, options, message, export_to, tmp_path):
         (tmp_path / f"mine.{suffix}").write_text("mine")
     assert message in export_to(tmp_path / name, *options)[1]
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"] * 2
+
+
+def test_int8s_agreement_counts_only_what_a_camera_saw(street, export_to, path):
+    rig, model = Rig.load(street / "rig/rig.json"), load_model(street / "model.safetensors")
+    calibration = "--precision", "int8", "--calibration", street / "rig/images"
+    status, text = export_to(path, *SIZE, "--rig", street / "rig/rig.json", *calibration)
+    assert status == 0, text
+    stitcher, pairs = Stitcher(rig, Cylinder(160, 32)), []
+    for index in range(4):
+        paths = (street / "rig/images" / name / f"{index:05}.png" for name in rig.names)
+        frames = [torch.tensor(np.array(Image.open(each)))[None] for each in paths]
+        x = model.preprocessing.normalise(stitcher([f.permute(0, 3, 1, 2).float() for f in frames]))
+        pairs.append(torch.cat([model.predict(x, wrap=True), export.Session(path)(*frames)]))
+    expected, actual = torch.stack(pairs, 1)[..., stitcher.valid]
+    same, commonest = (expected == actual).float(), expected[expected != 255].mode().values
+    assert same.mean() < 0.98
+    for pattern, share in (
+        (r"on ([\d.]+)% of the pixels", same.mean()),
+        (rf"  {CLASSES[commonest]}: ([\d.]+)%", same[expected == commonest].mean()),
+    ):
+        assert float(re.search(pattern, text)[1]) == pytest.approx(100 * share.item(), abs=0.3)

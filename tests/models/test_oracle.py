@@ -145,3 +145,14 @@ def test_any_mismatch_is_refused(shared, change, message, tmp_path):
     change(state := published.state_dict(shared, "trans4pass_tiny"))
     with pytest.raises(ValueError, match=f"cannot load .*checkpoint.pth: .*{message}"):
         load_model(saved(state, tmp_path))
+
+
+def test_camvids_enet_has_void_last(shared, pano, tmp_path):
+    state = published.state_dict(shared, "enet")
+    state["transposed_conv.weight"] = state["transposed_conv.weight"][:, :12]
+    model, expected = load_model(path := saved(state, tmp_path)), published.outputs(shared, "enet")
+    labels = torch.tensor([*range(11), 255])[expected["logits"][:, :12].argmax(1)]
+    assert (model.predict(expected["input"]) != labels).float().mean() < 1e-3
+    assert model.classes.names[::10] == ("sky", "rider")
+    data = "--data", shared / "data/camvid", "--size", "24x32"
+    assert pano("evaluate", "--weights", path, *data)[0] == 0

@@ -1,8 +1,12 @@
 """SegFormers and encoders from other libraries, against those libraries."""
 
+import argparse
 import json
+import re
+from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -10,8 +14,9 @@ import torch.nn.functional as F
 import torchvision
 import transformers
 
-from pano_models import Preprocessing, create_model, load_model
+from pano_models import Preprocessing, create_model, load_model, save_model
 from support import published
+from support.cases import EXPECTED, FOLDER
 from support.published import assert_agrees, saved
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -153,3 +158,85 @@ def test_imagenet_resnet(name, depth, hub, tmp_path):
         )
     stem = theirs.maxpool(theirs.bn1(theirs.conv1(X)).relu())
     assert_agrees(model.encoder(X)[2], theirs.layer3(theirs.layer2(theirs.layer1(stem))))
+
+
+def as_nvlabs(state):
+    """The keys of NVlabs' own modules, in which keys and values share a layer."""
+    renames = {
+        r"segformer.stages.(\d).patch_embeddings": "backbone.patch_embed{}",
+        r"segformer.stages.(\d).blocks": "backbone.block{}",
+        r"segformer.stages.(\d).layer_norm": "backbone.norm{}",
+        r"linear_projections.(\d)": "linear_c{}",
+    }
+    words = {
+        "layernorm_before": "norm1", "layernorm_after": "norm2", "attention.": "attn.",
+        "sequence_reduction.sequence_reduction": "sr", "sequence_reduction.": "",
+        "layer_norm": "norm", "q_proj": "q", "k_proj": "kv", "o_proj": "proj",
+        "linear_fuse": "linear_fuse.conv", "batch_norm": "linear_fuse.bn",
+        "classifier": "linear_pred",
+    }  # fmt: skip
+    found = {"decode_head.conv_seg.weight": torch.ones(3, 128, 1, 1)}
+    for key, value in state.items():
+        if "k_proj" in key:
+            value = torch.cat([value, state[key.replace("k_proj", "v_proj")]])
+        for old, new in renames.items():
+            key = re.sub(old, lambda match, new=new: new.format(int(match[1]) + 1), key)
+        for old, new in words.items():
+            key = key.replace(old, new)
+        found |= {} if "v_proj" in key else {key: value}
+    return found
+
+
+CHECKPOINTS = {
+    "saved": lambda stored, _: stored,
+    "in memory": lambda _, live: live,
+    "nvlabs": lambda _, live: {"meta": {"CLASSES": ("a",)}, "state_dict": as_nvlabs(live)},
+    "lightning": lambda stored, _: {
+        "state_dict": {f"model.{key}": each for key, each in stored.items()}
+        | {"loss.weight": torch.ones(3)}
+    },
+    "args": lambda stored, _: {"state_dict": stored, "args": argparse.Namespace(out=Path("a"))},
+    "arrays": lambda stored, _: {"state_dict": stored, "ious": np.ones((2, 3), np.float32)},
+    "model": lambda stored, _: {"model": stored, "epoch": 3},
+    "model_state_dict": lambda stored, _: {"model": "b0", "model_state_dict": stored},
+}
+
+
+@pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_checkpoints_as_training_scripts_save_them(wrap, tmp_path):
+    theirs = segformer("b0", tmp_path / "hub")
+    stored = safetensors.torch.load_file(tmp_path / "hub/model.safetensors")
+    model = load_model(saved(wrap(stored, theirs.state_dict()), tmp_path))
+    assert_agrees(model.heads(X).main, theirs(X).logits)
+
+
+def test_two_networks_in_one_checkpoint_are_named(tmp_path):
+    state = segformer("b0", tmp_path / "hub").state_dict()
+    both = {f"{name}.{key}": each for name in ("ema", "model") for key, each in state.items()}
+    with pytest.raises(ValueError, match=r"several networks, under 'ema\.' and 'model\.'"):
+        load_model(saved(both, tmp_path))
+
+
+def test_a_lone_logit_is_an_object_where_it_is_positive(tmp_path):
+    config = transformers.SegformerConfig(id2label={0: "crack"})
+    theirs = stirred(transformers.SegformerForSemanticSegmentation(config))
+    theirs.decode_head.classifier.bias -= theirs(X).logits.median()
+    theirs.save_pretrained(tmp_path)
+    model, logits = (
+        load_model(tmp_path),
+        F.interpolate(theirs(X).logits, (70, 101), mode="bilinear"),
+    )
+    assert model.classes.names == ("background", "crack")
+    assert (model.predict(X) == (logits[:, 0] > 0)).float().mean() > 0.999
+
+
+def test_reduced_labels_are_scored_against_their_own_classes(pano, tmp_path):
+    case = EXPECTED["labels"]["zero_is_void"]
+    config = transformers.SegformerConfig(id2label=dict(enumerate(case["classes"])))
+    transformers.SegformerForSemanticSegmentation(config).save_pretrained(tmp_path / "hub")
+    (tmp_path / "hub/preprocessor_config.json").write_text('{"do_reduce_labels": true}')
+    save_model(load_model(tmp_path / "hub"), tmp_path / "ours.safetensors")
+    for weights in (tmp_path / "hub", tmp_path / "ours.safetensors"):
+        said = pano("evaluate", "--weights", weights, "--data", FOLDER / case["file"], "--json")[1]
+        classes = json.JSONDecoder().raw_decode(said)[0]["classes"]  # transformers talks too.
+        assert {name: each["pixels"] for name, each in classes.items()} == case["pixels"]

@@ -7,6 +7,7 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
+from PIL import Image
 
 from pano_models import Classes, Preprocessing, create_model, load_model, save_model
 from support.published import saved
@@ -132,3 +133,25 @@ def test_pickled_code_never_runs(tmp_path):
     with pytest.raises(ValueError, match="would run code"):
         load_model(saved({"state_dict": {}, "extra": Touching()}, tmp_path))
     assert not (tmp_path / "touched").exists()
+
+
+def test_a_negative_variance_is_refused(tmp_path):
+    state = create_model("enet", 3).state_dict()
+    state["stem_norm.running_var"][2] = -1
+    metadata = {"pano_kernels": json.dumps(VERSION_1)}
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors", metadata)
+    with pytest.raises(ValueError, match=r"negative: stem_norm\.running_var"):
+        load_model(tmp_path)
+
+
+def test_weights_that_overflow_give_no_labels(pano, tmp_path):
+    model = create_model("erfnet", 3).eval()
+    for parameter in model.parameters():
+        parameter.data *= 1e6
+    with pytest.raises(ValueError, match="logits are not finite"):
+        model.predict(torch.rand(1, 3, 16, 16))
+    save_model(model, tmp_path / "model.safetensors")
+    Image.new("RGB", (16, 16), "red").save(tmp_path / "a.png")
+    status, said = pano("segment", tmp_path / "a.png", "--weights", tmp_path, "--out", tmp_path)
+    assert status
+    assert "logits are not finite" in said

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from pano_models import Classes, create_model, pictures, save_model
+from pano_models import Classes, create_model, load_model, pictures, save_model
 from pano_models.data import open_dataset
 from pano_models.evaluation import Protocol, Scores, evaluate, scores
 from pano_models.street import CLASSES
@@ -111,3 +111,46 @@ def test_uncertainty_maps(pano, always, street, tmp_path):
     assert model.predict_with_uncertainty(torch.rand(1, 3, 8, 8))[
         1
     ].flatten().tolist() == pytest.approx([0.5] * 64)
+
+
+def true_labels(street):
+    return np.array([Image.open(each) for each in (street / "panorama/val/labels").iterdir()])
+
+
+def test_classes_that_the_model_lacks_are_misses(pano, always, street):
+    command = (
+        "evaluate",
+        "--weights",
+        always(["sky", "road"], "road"),
+        "--data",
+        street / "panorama",
+    )
+    report, labels = json.loads(pano(*command, "--json")[1]), true_labels(street)
+    present = [CLASSES[each] for each in np.unique(labels)]
+    assert report["pixel_accuracy"] == pytest.approx(100 * (labels == 0).mean())
+    assert report["miou"] == pytest.approx(100 * (labels == 0).mean() / len(present))
+    assert report["lacking"] == [each for each in present if each not in ("sky", "road")]
+    assert f"The model lacks {', '.join(report['lacking'])}." in pano(*command)[1]
+
+
+def test_a_chosen_set_decides_what_is_scored(pano, always, street, tmp_path):
+    (tmp_path / "map.yaml").write_text(f"ids: {list(CLASSES)}\nclasses: [building, road]")
+    command = (
+        "evaluate",
+        "--weights",
+        always(["sky", "road"], "road"),
+        "--data",
+        street / "panorama",
+    )
+    report = json.loads(pano(*command, "--json", "--class-map", tmp_path / "map.yaml")[1])
+    road, building = ((true_labels(street) == CLASSES.index(n)).sum() for n in ("road", "building"))
+    assert (list(report["classes"]), report["lacking"]) == (["building", "road"], ["building"])
+    assert report["pixel_accuracy"] == pytest.approx(100 * road / (road + building))
+    report = json.loads(pano(*command, "--json", "--classes", "camvid")[1])
+    assert list(report["classes"])[:2] == ["sky", "building"]
+
+
+def test_python_matches_classes_by_name_too(always, street):
+    model = load_model(always(CLASSES[::-1], "road"))
+    found = evaluate(model, open_dataset(street / "panorama", "val")).whole
+    assert found["pixel_accuracy"] == pytest.approx(100 * (true_labels(street) == 0).mean())

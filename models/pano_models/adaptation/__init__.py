@@ -10,10 +10,10 @@ with needing("train", "adaptation"):
     from pano_models import Segmenter, load_model
     from pano_models.adaptation import stages
     from pano_models.adaptation.settings import AdaptRecipe
-    from pano_models.data.dataset import names_of_outputs, open_dataset
+    from pano_models.data.dataset import open_dataset, open_for_model
     from pano_models.training import Data, Machine, fit, settings
     from pano_models.training.method import sample_heads
-    from pano_models.training.starting import open_validation, with_classes
+    from pano_models.training.starting import digest, open_validation, with_classes
 
 __all__ = ["AdaptRecipe", "adapt"]
 
@@ -41,14 +41,16 @@ def adapt(
         },
     )
     model = network or load_model(str(chosen.weights))
-    names = names_of_outputs(model.classes, chosen.classes)
-    source = open_dataset(chosen.data, chosen.split, classes=names, class_map=chosen.class_map)
+    source = open_for_model(
+        model.classes, chosen.data, chosen.split,
+        classes=chosen.classes, class_map=chosen.class_map, to_score=False,
+    )  # fmt: skip
+    validation = open_validation(chosen.val, chosen, model.classes)
     model = with_classes(model, source.classes)
     planned = stages.build(
         chosen, chosen.steps or 0, source.pixel_counts, sample_heads(model).aux is not None
     )
     target = open_dataset(chosen.target, chosen.target_split, labelled=False)
-    validation = open_validation(chosen.val, chosen, source)
     return fit(
         model,
         planned,
@@ -56,4 +58,5 @@ def adapt(
         chosen,
         out,
         machine,
+        start=digest(model),
     )

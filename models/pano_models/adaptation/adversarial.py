@@ -10,7 +10,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from pano_models.adaptation.settings import Discriminators
 from pano_models.networks.fanet import FANet
 from pano_models.networks.segmenter import Heads, Segmenter
-from pano_models.training.method import Context, Method, Step, View
+from pano_models.training.method import Context, Method, Step, View, weighted_mean
 
 _SOURCE, _TARGET = 0.0, 1.0
 
@@ -55,26 +55,29 @@ class Adversarial(Method):
         lr = self.settings.stage_lrs.get(context.stage, self.settings.lr)
         return torch.optim.Adam(self.parameters(), lr, betas=(0.9, 0.99), fused=True)
 
-    def _seen(self, view: View) -> Tensor:
+    def _maps(self, view: View) -> Tensor:
         maps = getattr(view.heads, self.tap)
         return (maps if self.tap == "feature" else view.at_full_size(maps)).softmax(1)
 
-    def _error(self, maps: Tensor, domain: float) -> Tensor:
-        logits = self.discriminator(maps).float()
+    def _error(self, maps: Tensor, domain: float, step: Step | None = None) -> Tensor:
+        """With `step` the maps are the target's, and what no camera saw is as if outside them."""
+        shown = maps * step.share_seen(maps).to(maps.dtype) if step else maps
+        logits = self.discriminator(shown).float()
         loss = (
             F.mse_loss
             if self.settings.loss == "least_squares"
             else F.binary_cross_entropy_with_logits
         )
-        return loss(logits, torch.full_like(logits, domain))
+        errors = loss(logits, torch.full_like(logits, domain), reduction="none")
+        return weighted_mean(errors, step.share_seen(logits)) if step else errors.mean()
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        target = self._seen(step.panoramas)
+        target = self._maps(step.panoramas)
         self.requires_grad_(False)
-        fooling = self._error(target, _SOURCE)
+        fooling = self._error(target, _SOURCE, step)
         self.requires_grad_(True)
-        telling = self._error(self._seen(step.source).detach(), _SOURCE) + self._error(
-            target.detach(), _TARGET
+        telling = self._error(self._maps(step.source).detach(), _SOURCE) + self._error(
+            target.detach(), _TARGET, step
         )
         return {
             f"adversarial_{self.tap}": self.factor * fooling,

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_models.labels import VOID
-from pano_models.training.method import Method, Step
+from pano_models.training.method import Method, Step, weighted_mean
 
 
 class FeatureEntropy(Method):
@@ -15,14 +15,15 @@ class FeatureEntropy(Method):
         super().__init__()
         self.factor, self.summed = factor, summed
 
-    def _entropy(self, features: Tensor) -> Tensor:
+    def _entropy(self, features: Tensor, weights: Tensor) -> Tensor:
         logs = F.logsigmoid(features.float())
-        return -(logs.exp() * logs).sum() / (1 if self.summed else features.numel())
+        entropy = -logs.exp() * logs
+        return (entropy * weights).sum() if self.summed else weighted_mean(entropy, weights)
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        source, target = (
-            self._entropy(view.heads.backbone) for view in (step.source, step.panoramas)
-        )
+        known, new = step.source.heads.backbone, step.panoramas.heads.backbone
+        source = self._entropy(known, known.new_ones(()))
+        target = self._entropy(new, step.share_seen(new))
         return {"feature_entropy": self.factor * (source + target)}
 
 

@@ -10,7 +10,7 @@ from pano_models.data import Dataset
 from pano_models.evaluation.predicting import evaluating, whole_pictures
 from pano_models.labels import VOID
 from pano_models.networks.segmenter import Heads, Segmenter
-from pano_models.training.method import Context, Method, Step
+from pano_models.training.method import Context, Method, Step, weighted_mean
 
 _TEMPERATURE = 20
 
@@ -24,13 +24,14 @@ def shrunk(labels: Tensor, features: Tensor) -> Tensor:
     return labels
 
 
-def prototype_loss(features: Tensor, labels: Tensor, memory: Tensor) -> Tensor:
+def prototype_loss(features: Tensor, labels: Tensor, memory: Tensor, weights: Tensor) -> Tensor:
     """`labels` have the features' size. An unlabelled pixel is its own prototype."""
     prototypes = memory[labels.clamp(max=len(memory) - 1)].permute(0, 3, 1, 2)
     wanted = torch.where((labels == VOID)[:, None], features.detach(), prototypes)
     own, target = ((each / _TEMPERATURE).log_softmax(1) for each in (features, wanted))
-    divergence = (target.exp() * (target - own)).mean()
-    return 0.9 * _TEMPERATURE**2 * divergence + 0.1 * F.cross_entropy(features, wanted.argmax(1))
+    divergence = (target.exp() * (target - own)).mean(1)
+    entropy = F.cross_entropy(features, wanted.argmax(1), reduction="none")
+    return weighted_mean((0.9 * _TEMPERATURE**2 * divergence + 0.1 * entropy)[:, None], weights)
 
 
 def class_means(features: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -68,7 +69,6 @@ class Prototypes(Method):
         """Over pictures, of the pixels that the model gets right."""
         model, totals = context.model, torch.zeros_like(self.recent)
         for x, labels in whole_pictures(model, data, size, context.share(data), "Prototypes"):
-            assert labels is not None
             heads = model.heads(x, aux=False)
             predicted = model.as_labels(
                 resize(heads.main, heads.feature.shape[2:], model.align_corners).argmax(1)
@@ -92,8 +92,9 @@ class Prototypes(Method):
         for name, view in (("source", step.source), ("target", step.panoramas)):
             features = view.heads.feature.float()
             labels = shrunk(view.labels, features)
+            weights = step.share_seen(features) if name == "target" else features.new_ones(())
             losses[f"prototypes_{name}"] = self.factor * prototype_loss(
-                features, labels, self.memory
+                features, labels, self.memory, weights
             )
             self._latest += class_means(features, labels, len(self.memory))
         return losses

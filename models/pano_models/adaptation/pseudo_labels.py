@@ -54,11 +54,12 @@ class PseudoLabels(Method):
         context.folder.mkdir(exist_ok=True)
         # The predictions wait on disk for the thresholds, which need all of them.
         with evaluating(model), tempfile.TemporaryFile(dir=context.folder) as waiting:
-            for x, _ in whole_pictures(
+            for x, shown in whole_pictures(
                 model, context.panoramas, context.target_augment.whole_size, mine, "Pseudo-labels"
             ):
                 confidence, outputs = mean_logits(model, x, self.protocol)[0].softmax(0).max(0)
                 labels, confidence = model.as_labels(outputs), confidence.half()
+                labels = labels.masked_fill(shown[0] == VOID, VOID)
                 levels += count_levels(labels, confidence, len(levels))
                 for each in (labels.byte(), confidence):
                     np.save(waiting, each.cpu().numpy())

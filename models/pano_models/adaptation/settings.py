@@ -52,7 +52,6 @@ class AdaptRecipe(Recipe):
     target: Folders = ()
     target_split: str = "train"
     target_augment: Augment = Augment()
-    classes: str | None = None
     optimiser: Optimiser = Optimiser()
     loss: Loss = Loss()
     stages: Annotated[dict[str, StageSettings], Field(min_length=1)]

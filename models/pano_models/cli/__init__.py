@@ -15,6 +15,7 @@ from pano_models.cli.options import (
     RigOptions,
     RunOptions,
     grouped,
+    refuse_repeats,
 )
 
 app = typer.Typer(
@@ -60,10 +61,9 @@ def run_demo(
 ) -> None:
     """Stitch and segment a rendered street, and time that beside plain PyTorch."""
     from pano_models import demo
-    from pano_models.cli import devices, running
+    from pano_models.cli import devices, results
 
-    running.check_png("--out", out)
-    demo.run(out, devices.choose(device))
+    demo.run(out, results.check_png("--out", out, "demo"), devices.choose(device))
 
 
 @app.command("stitch")
@@ -207,7 +207,7 @@ def run_evaluate(
     class_map: ClassMapFile = None,
     classes: Annotated[
         str | None,
-        typer.Option(help="The set that the model's outputs stand for, if it does not name them."),
+        typer.Option(help="The set to score. It also names a model's outputs, if it does not."),
     ] = None,
     size: Annotated[
         str | None, typer.Option(metavar="HxW", help="Resize pictures and labels first.")
@@ -293,6 +293,7 @@ def run_street(
 
 def main() -> None:
     try:
+        refuse_repeats(sys.argv[1:])
         app()
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"pano: {error}")

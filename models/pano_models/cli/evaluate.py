@@ -12,10 +12,11 @@ from rich.table import Table
 
 from pano_models import pictures
 from pano_models.cli import models
-from pano_models.cli.running import check_png
-from pano_models.data.dataset import names_of_outputs, open_dataset
+from pano_models.cli.results import check_png
+from pano_models.data.dataset import open_for_model
 from pano_models.evaluation import Protocol, evaluate
 from pano_models.evaluation.plot import polar
+from pano_models.evaluation.scores import describe_lacking
 from pano_models.sizes import parse_size
 
 
@@ -54,20 +55,19 @@ def _print_tables(report: dict[str, Any]) -> None:
     for title, key in (("mIoU", "miou"), ("Pixel accuracy", "pixel_accuracy")):
         around.add_row(title, *_shown(*(each[key] for each in directions)))
     Console(markup=False).print(whole, around)
+    if report["lacking"]:
+        print(describe_lacking(report))
 
 
 def run(
     weights: str, sources: Sequence[str], split: str, protocol: Protocol, device: torch.device, *,
     classes: str | None, class_map: Path | None, plot: Path | None, as_json: bool, precision: str,
 ) -> None:  # fmt: skip
-    if plot:
-        check_png("--plot", plot)
+    comment = check_png("--plot", plot, "plot") if plot else ""
     if models.is_exported(weights) and tuple(protocol.scales) != (1,):
         raise ValueError(f"--scales needs weights, since {weights} runs at one size")
     model = models.for_inference(weights, device, precision)
-    data = open_dataset(
-        sources, split, classes=names_of_outputs(model.classes, classes), class_map=class_map
-    )
+    data = open_for_model(model.classes, sources, split, classes=classes, class_map=class_map)
     scores = evaluate(model, data, protocol)
     facts = {
         "weights": weights,
@@ -86,4 +86,4 @@ def run(
     else:
         _print_tables(report)
     if plot:
-        pictures.write(polar(scores, protocol.direction_offset), plot)
+        pictures.write(polar(scores, protocol.direction_offset), plot, comment)

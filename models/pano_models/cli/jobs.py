@@ -3,17 +3,19 @@
 import collections
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pano_kernels.geometry import Rig
 from pano_models import pictures, videos
+from pano_models.data.folders import pictures_in
 
 
 class Job(NamedTuple):
     sources: tuple[Path, ...]  # a picture or a video, or one for each camera
     name: Path  # of its results, without a suffix
+    is_named: bool = True  # after its sources; else the name is ours to choose
 
     @property
     def is_video(self) -> bool:
@@ -21,24 +23,6 @@ class Job(NamedTuple):
 
     def result(self, folder: Path, suffix: str = "") -> Path:
         return folder / f"{self.name}{suffix}"
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
-def _pictures_in(folder: Path, skipped: Collection[Path]) -> Iterator[Path]:
-    seen = {each.resolve() for each in skipped}
-    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
-        real = Path(parent).resolve()
-        if real in seen and Path(parent) != folder:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
-            if name.lower().endswith(pictures.SUFFIXES) and not name.startswith("."):
-                yield Path(parent, name)
 
 
 def _named(sources: Sequence[tuple[Path, ...]], base: Path | str) -> list[Job]:
@@ -71,9 +55,7 @@ def single(inputs: Sequence[Path], skipped: Collection[Path]) -> list[Job]:
         raise ValueError("name some pictures, folders or videos")
     roots = [Path(os.path.abspath(each)) for each in inputs]
     found = dict.fromkeys(
-        path
-        for root in roots
-        for path in (_pictures_in(root, skipped) if root.is_dir() else [root])
+        path for root in roots for path in (pictures_in(root, skipped) if root.is_dir() else [root])
     )
     if not found:
         raise ValueError(
@@ -149,8 +131,9 @@ def of_rig(rig: Rig, inputs: Sequence[Path], skipped: Collection[Path]) -> list[
         raise ValueError(f"{', '.join(map(str, sources))} must all be pictures, folders or videos")
     if not sources[0].is_dir():
         stems = {each.stem for each in sources}
-        return [Job(tuple(sources), Path(stems.pop() if len(stems) == 1 else "panorama"))]
-    lists = [sorted(_pictures_in(folder, skipped), key=_in_counting_order) for folder in sources]
+        name = Path(sources[0].stem if len(stems) == 1 else "panorama")
+        return [Job(tuple(sources), name, len(stems) == 1)]
+    lists = [sorted(pictures_in(folder, skipped), key=_in_counting_order) for folder in sources]
     names = [
         {path.relative_to(folder).with_suffix("") for path in each}
         for folder, each in zip(sources, lists)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,6 +17,20 @@ Precision = Annotated[
     Literal["float32", "bfloat16", "float16"],
     typer.Option(help="bfloat16 suits a CPU that has it, and float16 a GPU newer than Pascal."),
 ]
+
+# Of a repeated option the parser keeps the last. That suits a setting, but would drop an input.
+_SINGLE_INPUTS = ("--weights", "--model", "--rig", "--class-map", "--recipe", "--method")
+
+
+def refuse_repeats(words: Sequence[str]) -> None:
+    given: dict[str, str] = {}
+    for word, following in zip(words, [*words[1:], ""]):
+        option, equals, attached = word.partition("=")
+        value = attached if equals else following
+        if option in _SINGLE_INPUTS:
+            first = given.setdefault(option.replace("--method", "--recipe"), value)
+            if first != value:
+                raise ValueError(f"{option} takes one value, but got {first} and {value}")
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Self
 
 
-def ahead(items: Iterable[T]) -> Iterator[T]:
+def ahead[T](items: Iterable[T]) -> Iterator[T]:
     """Finds each item, which is never None, while the caller works on the one before."""
     source = iter(items)
     with ThreadPoolExecutor(1) as thread:
@@ -33,7 +31,7 @@ class Behind:
         if last is not None:
             last.result()
 
-    def __enter__(self) -> "Behind":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:

@@ -1,43 +1,39 @@
-"""Feeds each job's frames to a subcommand, with a progress bar, and guards what is in the way."""
+"""Feeds each job's frames to a subcommand, with a progress bar."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
+from PIL import Image
 from rich.progress import Progress
 from torch import Tensor
 
-from pano_models import pictures, videos
+from pano_models import coverage, pictures, videos
 from pano_models.cli.jobs import Job
 from pano_models.cli.memory import is_out_of_memory
 from pano_models.cli.overlap import Behind, ahead
 from pano_models.progress import bar
 
-Instants = Iterator[list[Tensor]]  # each a uint8 [1, 3, H, W] for each source
+
+class Instant(NamedTuple):
+    frames: list[Tensor]  # a uint8 [1, 3, H, W] for each source
+    seen: coverage.Seen | None = None  # of a lone picture that `pano stitch` wrote
+
+    def to(self, device: torch.device) -> Self:
+        return self._replace(frames=[each.to(device) for each in self.frames])
+
+
+Instants = Iterator[Instant]
 # Its last argument is a video's frames a second. It may leave a task that writes its results.
 Work = Callable[[Job, Instants, float], Callable[[], None] | None]
 
 
-def refuse_to_overwrite(jobs: Sequence[Job], results: Iterable[Path]) -> None:
-    sources = {path.resolve() for job in jobs for path in job.sources}
-    for path in filter(Path.exists, results):
-        kind = videos if videos.is_video(path) else pictures
-        if path.resolve() in sources or not kind.was_written_by_us(path):
-            raise ValueError(f"{path} exists, and is no earlier result; choose another --out")
-
-
-def check_png(option: str, path: Path) -> None:
-    """That a lone picture may be written there."""
-    if path.suffix.lower() != ".png":
-        raise ValueError(f"{option} must end in .png, got {path}")
-    refuse_to_overwrite([], [path])
-
-
-def _picture(path: Path, job: Job) -> Tensor:
+def _picture(path: Path, job: Job) -> Image.Image:
     with pictures.naming(path) if len(job.sources) > 1 else contextlib.nullcontext():
-        return pictures.as_batch(pictures.read_rgb(path))
+        return pictures.read_rgb(path)
 
 
 def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -> None:
@@ -52,7 +48,7 @@ def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -
     def instants() -> Instants:
         total = min(clip.stated_frames for clip in clips) or None
         for frames in progress.track(ahead(zip(*streams)), total, description="Frames"):
-            yield [pictures.as_batch(frame).to(device) for frame in frames]
+            yield Instant(list(map(pictures.as_batch, frames))).to(device)
         if not all(clip.frames_read for clip in clips):
             raise ValueError("there is no frame that can be read")
 
@@ -76,9 +72,11 @@ def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -
         )
 
 
-def _read(job: Job) -> list[Tensor] | Exception:
+def _read(job: Job) -> Instant | Exception:
     try:
-        return [] if job.is_video else [_picture(path, job) for path in job.sources]
+        found = [] if job.is_video else [_picture(path, job) for path in job.sources]
+        seen = coverage.stamped(found[0]) if len(found) == 1 else None
+        return Instant(list(map(pictures.as_batch, found)), seen)
     except (OSError, ValueError) as error:
         return error
 
@@ -102,15 +100,15 @@ def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str)
             failures.append(job)
 
     with bar() as progress, Behind() as writer:
-        for job, frames in zip(
+        for job, instant in zip(
             progress.track(jobs, description=description), ahead(map(_read, jobs))
         ):
             with reporting(job):
-                if isinstance(frames, Exception):
-                    raise frames
+                if isinstance(instant, Exception):
+                    raise instant
                 if job.is_video:
                     _do_videos(job, work, device, progress)
-                elif write := work(job, iter([[each.to(device) for each in frames]]), 0):
+                elif write := work(job, iter([instant.to(device)]), 0):
                     writer.run(reporting(job)(write))
     if failures:
         kind = "inputs" if any(job.is_video for job in jobs) else "pictures"

@@ -25,6 +25,8 @@ def run(
         key, equals, value = assignment.partition("=")
         if not equals or key in ("out", "recipe", "network", "machine"):
             raise ValueError(f"--set takes a recipe's KEY=VALUE, got {assignment!r}")
+        if key in ("weights", "model", "data", "val", "target", "class_map") and key in changes:
+            raise ValueError(f"--set {assignment} would replace {changes[key]}; give one of them")
         with text_files.naming(f"--set {key}"), text_files.parsing():
             changes[key] = text_files.parse_yaml(value)
     machine = Machine(devices.choose(options.device), options.workers, options.save_every)

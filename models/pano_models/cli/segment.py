@@ -13,12 +13,15 @@ from PIL import Image
 from torch import Tensor
 
 from pano_models import Segmenter, pictures, videos
-from pano_models.cli import jobs, models, running
+from pano_models.cli import jobs, models, results, running
 from pano_models.cli.options import RigOptions
 from pano_models.cli.overlap import Behind
 from pano_models.cli.rigs import Stitching
+from pano_models.labels import VOID
+from pano_models.provenance import Stamp
 
-Drawing = Callable[[], list[Image.Image]]  # the overlay, the labels, and any uncertainty
+_KINDS = ("overlays", "labels", "uncertainty")  # of results, and their folders
+Drawing = Callable[[], list[Image.Image]]  # of each kind that was asked for
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,11 @@ class _Labeller:
             return panorama, [stitcher.labels(each) for each in maps]
         return panorama, [stitcher.mask(each) for each in self._predict(panorama, self.wrap)]
 
-    def __call__(self, frames: list[Tensor]) -> Drawing:
-        picture, predicted = self._picture_and_maps(frames)
+    def __call__(self, instant: running.Instant) -> Drawing:
+        picture, predicted = self._picture_and_maps(instant.frames)
         picture, maps = picture.cpu(), [each[0].cpu().numpy() for each in predicted]
+        if instant.seen is not None and self.stitching is None:
+            maps = [np.where(instant.seen, each, VOID) for each in maps]
         return lambda: [
             pictures.overlay(pictures.as_picture(picture), maps[0], self.model.classes),
             *map(Image.fromarray, maps),
@@ -68,10 +73,13 @@ def _frames_in(folder: Path) -> list[Path]:
     return [each for each in folder.glob("*.png") if re.fullmatch(r"\d{6,}", each.stem)]
 
 
-def _results(job: jobs.Job, overlays: Path, *maps: Path) -> Iterator[Path]:
-    yield job.result(overlays, ".mp4" if job.is_video else ".png")
-    for folder in maps:
-        yield from _frames_in(job.result(folder)) if job.is_video else [job.result(folder, ".png")]
+def _results(job: jobs.Job, out: Path, kinds: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    """Of a video's frames, only those that exist."""
+    for kind in kinds:
+        if job.is_video and kind != "overlays":
+            yield from ((kind, path) for path in _frames_in(job.result(out / kind)))
+        else:
+            yield kind, job.result(out / kind, ".mp4" if job.is_video else ".png")
 
 
 def run(
@@ -95,34 +103,38 @@ def run(
         wrap = exported
     elif wrap is None:
         wrap = stitching is not None and stitching.target.wraps
-    kept = [out / name for name in ("overlays", "labels", "uncertainty")]
+    kept, kinds = [out / kind for kind in _KINDS], _KINDS[: 2 + uncertainty]
     planned = jobs.of_rig(stitching.rig, inputs, kept) if stitching else jobs.single(inputs, kept)
-    overlays, *maps = folders = kept[: 2 + uncertainty]
-    running.refuse_to_overwrite(
-        planned, (path for job in planned for path in _results(job, *folders))
-    )
+    planned = results.place(planned, lambda job: _results(job, out, kinds))
     label = _Labeller(model, max_pixels, bool(wrap), stitching, per_camera, uncertainty)
 
+    def remove_stale(job: jobs.Job, kinds: Sequence[str]) -> None:
+        for kind, path in _results(job, out, kinds):
+            results.remove_stale(kind, path)
+
     def write(draw: Drawing, job: jobs.Job) -> None:
-        for picture, path in zip(draw(), _results(job, *folders)):
-            pictures.write(picture, path)
+        stamp = Stamp.of("", job.sources)
+        for picture, (kind, path) in zip(draw(), _results(job, out, kinds)):
+            pictures.write(picture, path, str(stamp._replace(kind=kind)))
+        remove_stale(job, _KINDS[len(kinds) :])
 
     def work(job: jobs.Job, instants: running.Instants, fps: float) -> Callable[[], None] | None:
         if not job.is_video:
             return functools.partial(write, label(next(instants)), job)
-        with videos.writing(job.result(overlays, ".mp4"), fps) as add, Behind() as writer:
+        stamp, overlays = Stamp.of("overlays", job.sources), job.result(out / "overlays", ".mp4")
+        with videos.writing(overlays, fps, str(stamp)) as add, Behind() as writer:
 
             def write_frame(draw: Drawing, index: int) -> None:
-                overlay, *others = draw()
+                overlay, *maps = draw()
                 add(np.asarray(overlay))
-                for picture, folder in zip(others, maps):
-                    pictures.write(picture, job.result(folder) / f"{index:06}.png")
+                if index == 0:  # A run that ends early must not leave a mix of old and new frames.
+                    remove_stale(job, _KINDS)
+                for picture, kind in zip(maps, kinds[1:]):
+                    path = job.result(out / kind) / f"{index:06}.png"
+                    pictures.write(picture, path, str(stamp._replace(kind=kind)))
 
-            for index, frames in enumerate(instants):
-                writer.run(write_frame, label(frames), index)
-        for path in (each for folder in maps for each in _frames_in(job.result(folder))):
-            if int(path.stem) > index:  # left by a longer video of the same name
-                path.unlink()
+            for index, instant in enumerate(instants):
+                writer.run(write_frame, label(instant), index)
         return None
 
     running.run(planned, work, model.device, "Segmenting")

@@ -1,49 +1,69 @@
 """`pano stitch`."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from pano_models import pictures, videos
-from pano_models.cli import jobs, running
+from pano_kernels.geometry import Stitcher
+from pano_models import coverage, pictures, videos
+from pano_models.cli import jobs, results, running
 from pano_models.cli.options import RigOptions
 from pano_models.cli.rigs import Stitching
+from pano_models.provenance import Stamp
 
 
-def _results(planned: Sequence[jobs.Job], out: Path) -> dict[jobs.Job, Path]:
+def _destinations(planned: Sequence[jobs.Job], out: Path) -> dict[jobs.Job, Path]:
     """`out` is a folder, unless it has the suffix of a picture or a video."""
     suffixes = (".mp4",) if planned[0].is_video else (".png", *pictures.JPEG_SUFFIXES)
     if out.is_dir() or out.suffix.lower() not in pictures.SUFFIXES + videos.SUFFIXES:
-        return {job: job.result(out, suffixes[0]) for job in planned}
+        placed = results.place(planned, lambda job: [("panorama", job.result(out, suffixes[0]))])
+        return {job: job.result(out, suffixes[0]) for job in placed}
     if len(planned) > 1:
         raise ValueError(f"--out must be a folder for {len(planned)} panoramas")
     if out.suffix.lower() not in suffixes:
         raise ValueError(f"--out must be a folder, or end in {' or '.join(suffixes)}")
+    # A file that the user names may hold the panorama of any frames.
+    results.check_replaceable("panorama", out)
+    results.check_sources_are_spared(planned, [out])
     return {planned[0]: out}
+
+
+def _check_picture(panorama: Path) -> Path:
+    return panorama.with_suffix(".check.png")
 
 
 def run(
     inputs: Sequence[Path], out: Path, options: RigOptions, check: bool, device: torch.device
 ) -> None:
     stitching = Stitching(options, device)
-    planned = jobs.of_rig(stitching.rig, inputs, [out])
-    results = _results(planned, out)
-    checks = [results[planned[0]].with_suffix(".check.png")] if check else []
-    running.refuse_to_overwrite(planned, [*results.values(), *checks])
+    paths = _destinations(jobs.of_rig(stitching.rig, inputs, [out]), out)
+    checks = [_check_picture(next(iter(paths.values())))] if check else []
+    for path in checks:
+        results.check_replaceable("check", path)
+
+    @functools.lru_cache(1)
+    def coverage_of(stitcher: Stitcher) -> str:
+        return coverage.encode(stitcher.valid.cpu().numpy())
 
     def work(job: jobs.Job, instants: running.Instants, fps: float) -> None:
-        with videos.writing(results[job], fps) if job.is_video else contextlib.nullcontext() as add:
-            for frames in instants:
+        path, stamp = paths[job], Stamp.of("panorama", job.sources)
+        results.remove_stale("check", _check_picture(path))
+        writing = videos.writing(path, fps, str(stamp)) if job.is_video else None
+        with writing or contextlib.nullcontext() as add:
+            for frames, _ in instants:
                 stitcher = stitching.stitcher_for(frames)
                 panorama = pictures.as_picture(stitcher(frames))
                 if add:
                     add(np.asarray(panorama))
                 else:
-                    pictures.write(panorama, results[job])
+                    comment = str(stamp._replace(coverage=coverage_of(stitcher)))
+                    pictures.write(panorama, path, comment)
                 if checks:
-                    pictures.write(stitching.outlined(panorama, stitcher), checks.pop())
+                    outlined = stitching.outlined(panorama, stitcher)
+                    pictures.write(outlined, checks.pop(), str(Stamp("check")))
 
-    running.run(planned, work, device, "Stitching")
+    running.run(list(paths), work, device, "Stitching")

@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pano_kernels import text_files
-from pano_models.labels import CITYSCAPES, INDOOR, SYNPASS
+from pano_models.labels import CAMVID, CITYSCAPES, INDOOR, SYNPASS
 
 Meanings = Mapping[int, str | None]  # None is void
 
@@ -23,10 +23,7 @@ CLASS_SETS: dict[str, tuple[str, ...]] = {
         "sofa", "table", "wall", "window",
     ),
     "indoor": INDOOR,
-    "camvid": (
-        "sky", "building", "pole", "road", "sidewalk", "vegetation", "traffic sign", "fence", "car",
-        "person", "rider",
-    ),
+    "camvid": CAMVID,
 }  # fmt: skip
 
 # Where a name goes when the classes lack it.
@@ -36,12 +33,24 @@ _BROADER = {
     "road line": "road",
 }
 
+_CITYSCAPES = dict.fromkeys(range(34)) | dict(zip(_CITYSCAPES_IDS, CITYSCAPES))
+# WildDash 2 goes on from Cityscapes' ids to 80. Its authors' label policy counts these among
+# Cityscapes' classes, and the rest among those that are void there.
+_WILDDASH_IDS = {
+    "road": (38, 41, 43, 61, 64, 70, 74, 75, 76, 79), "sidewalk": (52, 65, 77, 80), "wall": (56,),
+    "pole": (45, 46), "terrain": (78,), "rider": (47, 48, 49), "car": (35,), "truck": (34,),
+    "motorcycle": (58,),
+}  # fmt: skip
+
 STORED_IDS: dict[str, Meanings] = {
-    "cityscapes": dict.fromkeys(range(34)) | dict(zip(_CITYSCAPES_IDS, CITYSCAPES)),
+    "cityscapes": _CITYSCAPES,
+    "wilddash": dict.fromkeys(range(81))
+    | _CITYSCAPES
+    | {id: name for name, ids in _WILDDASH_IDS.items() for id in ids},
     "cityscapes-train-ids": dict(enumerate(CITYSCAPES)),
     "synpass": dict(enumerate((None, *SYNPASS))),
     "nyu": dict.fromkeys(range(41)) | dict(zip((22, 5, 8, 2, 6, 7, 1, 9), INDOOR)),
-    "camvid": dict(enumerate((*CLASS_SETS["camvid"], None))),
+    "camvid": dict(enumerate((*CAMVID, None))),
 }
 
 
@@ -81,7 +90,7 @@ class ClassMap:
     classes: tuple[str, ...] | None = None
 
     @classmethod
-    def load(cls, path: Path) -> "ClassMap":
+    def load(cls, path: Path) -> Self:
         with text_files.naming(str(path)):
             document = text_files.read(path)
             if isinstance(document, list) or (
@@ -97,7 +106,7 @@ class ClassMap:
             if not isinstance(rename, dict | None):
                 raise ValueError("rename must map names to names")
             return cls(
-                None if ids is None else _ids(ids),
+                None if ids is None else meanings_of(ids),
                 {old: _name(new) for old, new in (rename or {}).items()},
                 None if classes is None else _classes(classes),
             )
@@ -109,7 +118,8 @@ def _name(value: Any) -> str | None:
     return None if value is None or value.lower() in ("void", "ignore") else value
 
 
-def _ids(value: Any) -> Meanings:
+def meanings_of(value: Any) -> Meanings:
+    """From a list of names, a mapping from ids to names, or a key of `STORED_IDS`."""
     if isinstance(value, str):
         if value not in STORED_IDS:
             raise ValueError(f"ids must map ids to names, or be one of {', '.join(STORED_IDS)}")

@@ -1,14 +1,15 @@
 """Where each dataset keeps its pictures and labels."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pano_kernels import text_files
 from pano_models import pictures
-from pano_models.data.class_maps import STORED_IDS, Meanings
+from pano_models.data import legends
+from pano_models.data.class_maps import STORED_IDS
+from pano_models.data.folders import LABEL_ENDINGS, LABEL_FOLDERS, pictures_in
+from pano_models.data.legends import Legend
 
 _USUAL_SPLITS = ("train", "val", "test")
 _LONGER_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
@@ -20,16 +21,13 @@ class Layout:
     pictures: str  # a glob, in which {} is a split
     pattern: str  # for a picture's path below the root...
     labels: tuple[str, ...]  # ...and what replaces it, to give each path that its label may have
-    meanings: Meanings | Callable[[Path], Meanings] | None = None
+    legend: Callable[[Path], Legend] = lambda root: Legend()
     class_sets: tuple[str, ...] = ()  # the usual one first
-    splits: Mapping[str, tuple[str, ...]] = field(
-        default_factory=dict
-    )  # what {} becomes, if not the name
+    # What {} becomes, if not the split's name.
+    splits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     marker: str = "*"  # a glob that must match too
-    ids_in_colours: bool = False  # and black pixels of a picture are void
 
-    @property
-    def has_splits(self) -> bool:
+    def has_splits(self, root: Path) -> bool:
         return "{}" in self.pictures
 
     def find(self, root: Path, split: str) -> Iterator[Path]:
@@ -51,11 +49,45 @@ class Layout:
         )
 
 
-def _stanford_meanings(root: Path) -> Meanings:
-    path = next(root.glob("assets/semantic_labels.json"), root / "semantic_labels.json")
-    with text_files.naming(str(path)):
-        names = (str(each).partition("_")[0] for each in text_files.read(path, json.loads))
-        return {index: None if name == "<UNK>" else name for index, name in enumerate(names)}
+class _Mixed(Layout):
+    """Labels may lie among the pictures, and `pictures` is their folder."""
+
+    def find(self, root: Path, split: str) -> Iterator[Path]:
+        for name in dict.fromkeys(map(self.pictures.format, self.splits.get(split, [split]))):
+            yield from pictures_in(root / name) if (root / name).is_dir() else ()
+
+
+class _Listed(Layout):
+    """Pascal VOC's: all pictures lie together, and any splits are lists of them."""
+
+    def has_splits(self, root: Path) -> bool:
+        usual = {name for each in _USUAL_SPLITS for name in self.splits.get(each, [each])}
+        return not usual.isdisjoint(legends.listed_stems(root))
+
+    def find(self, root: Path, split: str) -> Iterator[Path]:
+        lists, everything = legends.listed_stems(root), super().find(root, split)
+        names = lists.keys() & self.splits.get(split, [split.lower()])
+        if not names and not self.has_splits(root):
+            return everything
+        stems, folder = set().union(*(lists[name] for name in names)), root / "JPEGImages"
+        return (p for p in everything if p.relative_to(folder).with_suffix("").as_posix() in stems)
+
+
+def _stored(name: str) -> Callable[[Path], Legend]:
+    return lambda root: Legend(STORED_IDS[name])
+
+
+def _voc(name: str, marker: str, legend: Callable[[Path], Legend]) -> Layout:
+    labels = (r"SegmentationClass/\1.png", r"SegmentationClassPNG/\1.png")
+    pattern = r"^JPEGImages/(.*)\.\w+$"
+    return _Listed(name, "JPEGImages/**/*", pattern, labels, legend, (), _LONGER_NAMES, marker)
+
+
+def _roboflow(folder: str, marker: str) -> Layout:
+    labels = (r"\1_mask.png",)
+    return _Mixed(
+        "roboflow", folder, r"^(.*)\.\w+$", labels, legends.roboflow, (), _LONGER_NAMES, marker
+    )
 
 
 def _stanford(name: str, folder: str) -> Layout:
@@ -73,10 +105,9 @@ def _stanford(name: str, folder: str) -> Layout:
         f"area_{{}}/{folder}/rgb/*_rgb.png",
         r"/rgb/(.*)_rgb\.png",
         (r"/semantic/\1_semantic.png",),
-        _stanford_meanings,
+        legends.stanford,
         ("stanford", "indoor"),
         splits,
-        ids_in_colours=True,
     )
 
 
@@ -86,18 +117,16 @@ def _cityscapes(name: str, suffix: str) -> Layout:
         "leftImg8bit/{}/*/*_leftImg8bit.png",
         r"leftImg8bit/(.*)_leftImg8bit",
         (rf"gtFine/\1_gtFine_{suffix}",),
-        STORED_IDS[name],
+        _stored(name),
         ("cityscapes", "outdoor"),
         marker=f"gtFine/*/*/*_{suffix}.png",
     )
 
 
 def _folders() -> Iterator[Layout]:
-    endings = ("", "_labelIds", "_labelTrainIds", "_label", "_mask")
-    for images, folders in (
-        ("images", ("labels", "masks", "annotations")),
-        ("img_dir", ("ann_dir",)),
-    ):
+    endings = ("", *LABEL_ENDINGS)
+    for images in ("images", "img_dir"):
+        folders = LABEL_FOLDERS[images]
         labels = tuple(rf"\1{folder}/\2{ending}.png" for folder in folders for ending in endings)
         for glob in (f"{{}}/{images}/**/*", f"{images}/{{}}/**/*", f"{images}/**/*"):
             yield Layout(
@@ -119,7 +148,7 @@ LAYOUTS = (
         "leftImg8bit/{}/*/*",
         r"leftImg8bit/(.*?)_?\.\w+$",
         (r"gtFine/\1_labelTrainIds.png",),
-        STORED_IDS["cityscapes-train-ids"],
+        _stored("cityscapes-train-ids"),
         ("cityscapes", "outdoor"),
     ),
     _stanford("stanford-pinhole", "data"),
@@ -129,7 +158,7 @@ LAYOUTS = (
         "img/*/{}/*/*",
         r"^img/(.*)\.\w+$",
         (r"semantic/\1_trainID.png",),
-        STORED_IDS["synpass"],
+        _stored("synpass"),
         ("synpass", "outdoor"),
     ),
     Layout(
@@ -137,7 +166,7 @@ LAYOUTS = (
         "scene_{}/2D_rendering/*/panorama/full/rgb_rawlight.png",
         "rgb_rawlight",
         ("semantic",),
-        STORED_IDS["nyu"],
+        _stored("nyu"),
         ("indoor",),
         _SCENES,
     ),
@@ -146,13 +175,17 @@ LAYOUTS = (
         "{}/*",
         r"^([^/]+)/(.*)\.\w+$",
         (r"\1annot/\2.png",),
-        STORED_IDS["camvid"],
+        _stored("camvid"),
         ("camvid",),
         marker="*annot",
     ),
+    _roboflow("", "_classes.csv"),
+    _roboflow("{}", "*/_classes.csv"),
+    _voc("labelme", "class_names.txt", legends.labelme),
+    _voc("cvat", "labelmap.txt", legends.cvat),
     *_folders(),
 )
-UNLABELLED = Layout("pictures", "**/*", "", ())
+UNLABELLED = _Mixed("pictures", "", "", ())
 
 
 def locate(source: str, split: str, labelled: bool) -> tuple[Layout, Path]:
@@ -163,7 +196,7 @@ def locate(source: str, split: str, labelled: bool) -> tuple[Layout, Path]:
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder")
     found = [each for each in named or LAYOUTS if each.is_at(root, split)] or named
-    if sum(each.ids_in_colours for each in found) > 1:
+    if sum(each.legend is legends.stanford for each in found) > 1:
         raise ValueError(
             f"{root} has both kinds of picture; say stanford-pinhole:{root} or stanford-pano:{root}"
         )

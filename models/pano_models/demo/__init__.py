@@ -37,7 +37,7 @@ def _times(steps: dict[str, tuple[Callable[[], object], ...]], device: torch.dev
     return table
 
 
-def run(out: Path, device: torch.device) -> None:
+def run(out: Path, comment: str, device: torch.device) -> None:
     street, rig = Street(_STREET), three_cameras(*_CAMERA_SIZE)
     target = Cylinder(*_PANORAMA_SIZE, fov_deg=180)
     frames = [render(street, each)[0][None].to(device) for each in rig.cameras]
@@ -53,7 +53,7 @@ def run(out: Path, device: torch.device) -> None:
     sheet = draw(
         {camera.name: frame for camera, frame in cameras}, panorama, labels, truth, model.classes
     )
-    pictures.write(sheet, out)
+    pictures.write(sheet, out, comment)
     stitch = functools.partial(stitcher, frames)
     segment = tuple(functools.partial(each.predict, x) for each in (fast, model))
     Console().print(_times({"Stitch three cameras": (stitch, stitch), "Segment": segment}, device))

@@ -50,7 +50,11 @@ class Exported(Segmenter):
             self.facts, self.classes, self.preprocessing = own_format.parse(metadata)
         first, last = runner.inputs[0], runner.outputs[0]
         self.gives_labels = first.dtype == torch.uint8
-        if first.shape[0] != 1 or len(first.shape) != 4 or len(last.shape) != 4 - self.gives_labels:
+        if (
+            first.at(1).shape[0] != 1
+            or len(first.shape) != 4
+            or len(last.shape) != 4 - self.gives_labels
+        ):
             raise ValueError(f"{path} must take one picture at a time, but takes {first}")
         self.register_buffer("anchor", torch.empty(0, device=runner.device))
 

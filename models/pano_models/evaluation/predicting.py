@@ -10,10 +10,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pano_kernels.nn.units import resize
-from pano_models import pictures
+from pano_models import coverage, pictures
 from pano_models.data import Dataset
+from pano_models.data.class_maps import place_among
 from pano_models.evaluation import scores
-from pano_models.networks.segmenter import Segmenter
+from pano_models.labels import VOID, are_numbered
+from pano_models.networks.segmenter import Segmenter, check_finite
 from pano_models.progress import track
 
 
@@ -43,13 +45,16 @@ class Protocol:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
+    """Afterwards each part has the mode that it had, so a frozen one stays frozen."""
+    modes = [(part, part.training) for part in model.modules()]
     try:
         with torch.no_grad():
             model.eval()
             yield
     finally:
-        model.train(was_training)
+        model.train(modes[0][1])
+        for part, mode in modes:
+            part.training = mode
 
 
 def whole_pictures(
@@ -59,20 +64,24 @@ def whole_pictures(
     indices: Sequence[int],
     description: str,
     check: Callable[[tuple[int, int]], None] = lambda size: None,
-) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """The model's input [1, 3, H, W] and any labels [1, H, W], on its device."""
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The model's input [1, 3, H, W] and the labels [1, H, W], on its device.
+
+    An unlabelled picture's are 0, and void where no camera saw.
+    """
     device = model.device
     for index in track(indices, description):
         picture, labels = data.read(index)
         check(size or (picture.height, picture.width))
+        if labels is None:
+            labels = np.where(coverage.of(picture), 0, VOID).astype(np.uint8)
         if size:
             picture = picture.resize(size[::-1], Image.Resampling.BICUBIC)
-        if size and labels is not None:
             labels = np.asarray(
                 Image.fromarray(labels).resize(size[::-1], Image.Resampling.NEAREST)
             )
         x = model.preprocessing(pictures.as_batch(picture).to(device))
-        yield x, None if labels is None else torch.tensor(labels, device=device)[None].long()
+        yield x, torch.tensor(labels, device=device)[None].long()
 
 
 def mean_logits(model: Segmenter, x: Tensor, protocol: Protocol) -> Tensor:
@@ -83,7 +92,29 @@ def mean_logits(model: Segmenter, x: Tensor, protocol: Protocol) -> Tensor:
         total = total + model.logits(scaled, size, wrap=protocol.wrap)
         if protocol.flip:
             total = total + model.logits(scaled.flip(3), size, wrap=protocol.wrap).flip(3)
+    check_finite(total)
     return total / (len(protocol.scales) * (1 + protocol.flip))
+
+
+def _matched(model: Segmenter, data: Dataset) -> tuple[tuple[str, ...], list[int | None]]:
+    """The classes to score, and the place among them of each of the model's."""
+    if not data.classes:
+        raise ValueError("the pictures to score have no labels")
+    own, count = model.classes.names, len(data.classes) - len(data.lacking)
+    if are_numbered(own) or are_numbered(data.classes):
+        # A folder's last ids may occur in no picture.
+        if count > len(own) or (count < len(own) and not are_numbered(data.classes)):
+            raise ValueError(f"the model has {len(own)} classes, and the data {count}")
+        return data.classes if count == len(own) else own, [*range(len(own))]
+    if data.classes[: len(own)] == own:
+        return data.classes, [*range(len(own))]
+    places = [place_among(data.classes, name) for name in own]
+    if set(places) == {None}:
+        raise ValueError(
+            f"the model's classes are {', '.join(own)}, and the data's {', '.join(data.classes)}; "
+            "rename them in a class map"
+        )
+    return data.classes, places
 
 
 def evaluate(
@@ -92,22 +123,26 @@ def evaluate(
     protocol: Protocol | None = None,
     indices: Sequence[int] | None = None,
 ) -> scores.Scores:
-    """`data` must have the model's classes, in its order."""
-    protocol, classes = protocol or Protocol(), len(data.classes)
-    if classes != len(model.classes.names):
-        raise ValueError(
-            f"the model has {len(model.classes.names)} classes, and the data {classes}"
-        )
+    """Scores the data's classes, which are matched with the model's by name.
+
+    A pixel of a class that the model lacks is a miss.
+    """
+    protocol, (names, places) = protocol or Protocol(), _matched(model, data)
+    classes, lookup = len(names), torch.full([VOID + 1], VOID)
+    lookup[: len(places)] = torch.tensor([VOID if each is None else each for each in places])
+    lookup = lookup.to(model.device)
     confusion = torch.zeros(scores.DIRECTIONS, classes, classes + 1, dtype=torch.int64)
     with evaluating(model):
         chosen = range(len(data)) if indices is None else indices
         for x, labels in whole_pictures(
             model, data, protocol.size, chosen, "Evaluating", protocol.check
         ):
-            assert labels is not None
             if tuple(protocol.scales) == (1,) and not protocol.flip:
                 predicted = model.predict(x, wrap=protocol.wrap)
             else:
                 predicted = model.as_labels(mean_logits(model, x, protocol).max(1).indices)
-            confusion += scores.count(predicted, labels, classes, protocol.direction_offset).cpu()
-    return scores.Scores(confusion, data.classes)
+            confusion += scores.count(
+                lookup[predicted], labels, classes, protocol.direction_offset
+            ).cpu()
+    lacking = [name for index, name in enumerate(names) if index not in places]
+    return scores.Scores(confusion, names, lacking)

@@ -56,12 +56,26 @@ class Scores:
 
     confusion: Tensor  # as `count` gives it
     names: Sequence[str]
+    lacking: Sequence[str] = ()  # those that the model cannot predict
 
     @property
     def whole(self) -> dict[str, Any]:
-        return _summary(self.confusion.sum(0), self.names)
+        whole = _summary(self.confusion.sum(0), self.names)
+        return whole | {
+            "lacking": [each for each in self.lacking if whole["classes"][each]["pixels"]]
+        }
 
     @property
     def directions(self) -> list[dict[str, Any]]:
         """From the picture's left edge on."""
         return [_summary(each, self.names) for each in self.confusion]
+
+
+def describe_lacking(whole: dict[str, Any]) -> str:
+    """A sentence on the `lacking` classes of `Scores.whole`."""
+    pixels = {name: each["pixels"] for name, each in whole["classes"].items()}
+    share = sum(pixels[name] for name in whole["lacking"]) / sum(pixels.values())
+    return (
+        f"The model lacks {', '.join(whole['lacking'])}. Their {share:.1%} of the pixels count as "
+        "misses; --classes or a class map chooses what to score."
+    )

@@ -76,6 +76,18 @@ def wrap_margin(width: int) -> int:
     return min(width, 64 * math.ceil(width / 8 / 64))
 
 
+def check_finite(logits: Tensor) -> None:
+    """NaN would pass for class 0. Only −∞ is a logit, which masks its class out."""
+    recording = torch.compiler.is_compiling() or (
+        logits.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+    if not (recording or logits.is_meta or not logits.numel() or logits.amax() < math.inf):
+        raise ValueError(
+            "the network's logits are not finite: its weights or its input are damaged, or it "
+            "overflows in this precision"
+        )
+
+
 class Segmenter(nn.Module):
     """A segmentation network. A subclass supplies `run`, and inherits the rest."""
 
@@ -97,11 +109,14 @@ class Segmenter(nn.Module):
     def export_metadata(self) -> dict[str, str]:
         """What a file says of this model, beside its weights or its graph."""
         name, options = self.architecture or (None, {})
+        classes = dataclasses.asdict(self.classes)
+        if not self.classes.zero_is_void:
+            del classes["zero_is_void"]
         description = {
             "version": DESCRIPTION_VERSION,
             "architecture": name,
             "options": options,
-            "classes": dataclasses.asdict(self.classes),
+            "classes": classes,
             "preprocessing": dataclasses.asdict(self.preprocessing),
         }
         return {METADATA_KEY: json.dumps(description)}
@@ -173,6 +188,7 @@ class Segmenter(nn.Module):
         return self.labels_of(coarse), entropy[:, 0, :, columns].clamp(0, 1)
 
     def labels_of(self, coarse: Coarse) -> Tensor:
+        check_finite(coarse.logits)
         outputs = pk.upsample_argmax(coarse.logits, coarse.size, align_corners=self.align_corners)
         return self.as_labels(outputs[..., coarse.columns].contiguous())
 

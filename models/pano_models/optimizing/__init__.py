@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from pano_kernels import use_backend
 from pano_kernels.ops import buffers, fused
-from pano_models.networks.segmenter import Segmenter
+from pano_models.networks.segmenter import Segmenter, check_finite
 from pano_models.optimizing import algebra, fusing
 from pano_models.optimizing.graph import Graph
 from pano_models.optimizing.replay import Replay
@@ -70,7 +70,7 @@ def _rewritten(model: Segmenter, fused_dtype: torch.dtype | None) -> Frozen:
         x = torch.randn(
             1, 3, *_PROBE_SIZE, generator=torch.Generator().manual_seed(0), dtype=torch.float32
         )
-        expected = model.main_logits(x)
+        check_finite(expected := model.main_logits(x))  # A fused ReLU would hide a NaN.
         try:
             graph = Graph(model)
         except (fx.proxy.TraceError, TypeError, RuntimeError) as error:

@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,6 @@ from pano_kernels.ops import attention
 from pano_models.networks import mit
 from pano_models.networks.segmenter import Segmenter
 
-M = TypeVar("M", bound=nn.Module)
 _OPS = [each for name in pk.__all__ if callable(each := getattr(pk, name)) and name.islower()]
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d)
 _SIDES = (2, 3, -1, -2, slice(2, None), slice(-2, None))
@@ -95,7 +94,7 @@ class Graph:
         """Those that are still there when their turn comes."""
         return (node for node in list(self.fx.nodes) if not node._erased)
 
-    def module(self, node: object, *kinds: type[M]) -> M | None:
+    def module[M: nn.Module](self, node: object, *kinds: type[M]) -> M | None:
         if isinstance(node, fx.Node) and node.op == "call_module":
             found = self.root.get_submodule(str(node.target))
             return found if isinstance(found, kinds) else None

@@ -9,9 +9,10 @@ import yaml
 from PIL import Image
 from torch import Tensor
 
+from pano_kernels.files import atomic_write, sync_folder
 from pano_kernels.geometry import Camera, Cylinder, Rig
 from pano_models import pictures
-from pano_models.data.dataset import CLASS_MAP_NAME
+from pano_models.data.sources import CLASS_MAP_NAME
 from pano_models.progress import track
 from pano_models.street.rendering import render
 from pano_models.street.scene import CLASSES, Street
@@ -70,14 +71,18 @@ def _fill(out: Path, scenes: int, height: int, seed: int) -> None:
             )
     rig.save(out / "rig" / "rig.json")
     for name in ("pinhole", "panorama", "rig"):
-        (out / name / CLASS_MAP_NAME).write_text(yaml.safe_dump(list(CLASSES)))
+        with atomic_write(out / name / CLASS_MAP_NAME) as temporary:
+            temporary.write_text(yaml.safe_dump(list(CLASSES)))
 
 
 def write(out: Path, scenes: int, height: int, seed: int = 0) -> None:
-    """The folder appears whole or not at all."""
-    if out.exists() and any(out.iterdir()):
+    """Each dataset appears whole or not at all."""
+    if out.exists() and any(each.suffix != ".partial" for each in out.iterdir()):
         raise ValueError(f"{out} is not empty; choose another folder")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", ".", out.parent) as temporary:
-        _fill(Path(temporary, "street"), scenes, height, seed)
-        Path(temporary, "street").replace(out)
+    out.mkdir(parents=True, exist_ok=True)
+    # `out` itself stays, since it may be the current folder, a link or a mount point.
+    with tempfile.TemporaryDirectory(".partial", ".", out) as temporary:
+        _fill(Path(temporary), scenes, height, seed)
+        for dataset in list(Path(temporary).iterdir()):
+            dataset.replace(out / dataset.name)
+    sync_folder(out)

@@ -17,7 +17,7 @@ with needing("train", "training"):
     from pano_models.training.machine import Machine, process_count
     from pano_models.training.method import Context, Method, Stage, Step
     from pano_models.training.settings import TrainRecipe
-    from pano_models.training.starting import open_validation, with_classes
+    from pano_models.training.starting import digest, open_validation, with_classes
     from pano_models.training.supervised import Supervised
 
 __all__ = [
@@ -36,19 +36,20 @@ __all__ = [
 
 def _starting_model(
     recipe: TrainRecipe, classes: tuple[str, ...], given: Segmenter | None
-) -> Segmenter:
+) -> tuple[Segmenter, str | None]:
+    """And a digest of the stored weights that went into it. A given one may have random ones."""
     torch.manual_seed(recipe.seed)
     if given is not None:
         if len(given.classes.names) != len(classes):
             raise ValueError(
                 f"the model has {len(given.classes.names)} classes, and the data {len(classes)}"
             )
-        return with_classes(given, classes)
+        return with_classes(given, classes), None
     if recipe.weights:
         model = load_model(recipe.weights, **recipe.model_options)
         if model.architecture and recipe.model not in (None, model.architecture[0]):
             raise ValueError(f"{recipe.weights} holds {model.architecture[0]}, not {recipe.model}")
-        return with_classes(model, classes)
+        return with_classes(model, classes), digest(model)
     assert recipe.model
     # FANet's released attention would fail on any other size than that of its training crops.
     options = ({"averaged": True} if recipe.model == "fanet" else {}) | recipe.model_options
@@ -56,7 +57,7 @@ def _starting_model(
         recipe.model, len(classes), pretrained_encoder=recipe.pretrained, **options
     )
     model.classes = Classes.named(classes)
-    return model
+    return model, digest(model.get_submodule("encoder")) if recipe.pretrained else None
 
 
 def train(
@@ -84,7 +85,7 @@ def train(
         chosen.data, chosen.split, classes=chosen.classes, class_map=chosen.class_map
     )
     folders = chosen.val or [each for each in chosen.data if has_split(each, chosen.val_split)]
-    validation = open_validation(folders, chosen, source)
+    validation = open_validation(folders, chosen, Classes.named(source.classes))
     epoch = math.ceil(len(source) / chosen.batch_size / process_count())
     stage = Stage(
         "training",
@@ -94,5 +95,5 @@ def train(
         chosen.optimiser,
         chosen.val_every or (epoch if chosen.optimiser.schedule == "plateau" else None),
     )
-    model = _starting_model(chosen, source.classes, network)
-    return fit(model, [stage], Data(source, validation), chosen, out, machine)
+    model, start = _starting_model(chosen, source.classes, network)
+    return fit(model, [stage], Data(source, validation), chosen, out, machine, start=start)

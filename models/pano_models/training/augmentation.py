@@ -1,13 +1,15 @@
 """Turns one picture and its labels into a training sample. Both share every draw."""
 
+from typing import Any
+
 import numpy as np
+import numpy.typing as npt
 import torch
 from PIL import Image, ImageFilter
 from torch import Tensor
 
 from pano_kernels.geometry import Gamma, Panoramic, Skew
 from pano_models import pictures
-from pano_models.data.dataset import Labels
 from pano_models.labels import VOID
 from pano_models.training.settings import Augment
 
@@ -57,13 +59,11 @@ class Augmenter:
         return place(picture, smooth, 0), place(labels, Image.Resampling.NEAREST, VOID)
 
     def __call__(
-        self, picture: Image.Image, labels: Labels | None, rng: np.random.Generator
+        self, picture: Image.Image, labels: npt.NDArray[Any] | None, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """uint8 [H, W, 3] and [H, W]. Absent labels become 0, and void in any padding."""
+        """uint8 [H, W, 3], and labels [H, W]. Absent labels become 0, and void in any padding."""
         settings = self.settings
         ids = Image.new("L", picture.size) if labels is None else Image.fromarray(labels)
-        if ids.size != picture.size:  # Pseudo-labels are made at the size that the model works at.
-            ids = ids.resize(picture.size, Image.Resampling.NEAREST)
         picture, ids = self._placed(picture, ids, rng)
         if rng.random() < settings.flip:
             picture, ids = (

@@ -4,9 +4,10 @@ import contextlib
 import math
 import os
 import time
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,22 @@ from torch import Tensor, nn
 
 from pano_models import progress
 from pano_models.data import Dataset
-from pano_models.evaluation import Protocol, Scores, evaluate
+from pano_models.evaluation import Protocol, evaluate
+from pano_models.evaluation.scores import describe_lacking
 from pano_models.networks.segmenter import Segmenter
 from pano_models.training import optimising
 from pano_models.training.batches import Batch, Stream
 from pano_models.training.curves import Curves
-from pano_models.training.machine import Machine, process_count
+from pano_models.training.machine import Machine, process_count, scaler_of
 from pano_models.training.method import Context, Method, Stage, Step, View, sample_heads
 from pano_models.training.run_folder import Position, RunFolder
 from pano_models.training.settings import Augment, Recipe
+from pano_models.training.starting import digest, start_training
 
 _CURVE_EVERY = 10
+# A model is trained in place, so a second call finds it as the first left it, not as it started.
+_STARTS: weakref.WeakKeyDictionary[Segmenter, dict[tuple[Path, str], str]]
+_STARTS = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,20 @@ class _Objective(nn.Module):
             View(self.model, source, self.methods),
             target and View(self.model, target, self.methods),
         )
-        step = Step(self.model, number, *views)
-        return {name: loss for method in self.methods for name, loss in method.losses(step).items()}
+        step = Step(self.model, number, *views, target.seen if target else None)
+        try:
+            return {name: loss for each in self.methods for name, loss in each.losses(step).items()}
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise ValueError(
+                "a batch of one needs larger pictures, since the network shrinks these to one "
+                "pixel, which BatchNorm cannot normalise; raise --size or --batch-size"
+            ) from error
+
+
+def _under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + key: each for key, each in state.items()}
 
 
 def _below(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -72,7 +90,9 @@ class _Run:
         self.fabric = machine.launch(recipe.precision)
         if self.fabric.world_size > 1 and self.fabric.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        self.model = model.to(self.fabric.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.model = model.to(self.fabric.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        start_training(model)
+        self.scaler = scaler_of(self.fabric)
         methods = list(dict.fromkeys(method for stage in stages for method in stage.methods))
         self._reseed(0)
         heads = sample_heads(model)
@@ -100,6 +120,7 @@ class _Run:
                 seed,
                 self.fabric.global_rank,
                 self.fabric.world_size,
+                is_target=data is not self.data.source,
             )
 
         return Context(
@@ -124,7 +145,9 @@ class _Run:
             return None
         self._share_buffers()
         own = evaluate(self.model, data, Protocol(self.recipe.val_size), context.share(data))
-        scores = Scores(context.total(own.confusion).cpu(), data.classes).whole
+        scores = replace(own, confusion=context.total(own.confusion).cpu()).whole
+        if scores["lacking"] and not self.position.scores:
+            progress.console.print(describe_lacking(scores))
         self.position.scores.append({"stage": name, "step": self._steps_done, **scores})
         self.curves.add(
             {f"validation/{key}": scores[key] for key in ("miou", "pixel_accuracy")},
@@ -149,13 +172,12 @@ class _Run:
             )
 
     def _save(self, optimisers: Sequence[torch.optim.Optimizer]) -> None:
-        others = {f"methods.{key}": each for key, each in self.methods.state_dict().items()}
+        others = _under("methods.", self.methods.state_dict())
         self._share_buffers()
         weights = [*self.model.state_dict().values(), *others.values()]
         self._stop_unless(all(each.isfinite().all() for each in weights), "the weights are")
-        others |= {
-            f"optimisers.{key}": each for key, each in optimising.state_of(optimisers).items()
-        }
+        others |= _under("optimisers.", optimising.state_of(optimisers))
+        others |= _under("scaler.", optimising.scaler_state(self.scaler))
         if self.fabric.is_global_zero:
             self.folder.save(self.model, others, self.position)
 
@@ -174,7 +196,7 @@ class _Run:
             context.target = method.target_data(context)
         optimisers = optimising.for_stage(stage, context)
         optimising.restore(optimisers, self.optimiser_state)
-        objective, *steppers = fabric.setup(_Objective(self.model, stage.methods), *optimisers)
+        objective = fabric.setup_module(_Objective(self.model, stage.methods))
         with progress.bar() as bar:
             task = bar.add_task(stage.name, total=stage.steps, completed=position.step)
             waiting_since = time.perf_counter()
@@ -191,9 +213,7 @@ class _Run:
                 means = (context.total(terms.detach()) / fabric.world_size).tolist()
                 self._stop_unless(all(map(math.isfinite, means)), "the loss is")
                 fabric.backward(terms.sum())
-                for stepper in steppers:
-                    stepper.step()
-                    stepper.zero_grad()
+                optimising.step(optimisers, self.scaler)
                 for method in stage.methods:
                     method.after_step(position.step, context)
                 position.step += 1
@@ -237,6 +257,7 @@ class _Run:
             others, self.position = self.folder.load(self.model)
             self.methods.load_state_dict(_below("methods.", others))
             self.optimiser_state = _below("optimisers.", others)
+            optimising.restore_scaler(self.scaler, _below("scaler.", others))
             progress.console.print(f"Resuming after step {self._steps_done}")
         self.curves = Curves(
             self.folder.path / "tensorboard" if self.fabric.is_global_zero else None,
@@ -266,11 +287,14 @@ def fit(
     recipe: Recipe,
     out: str | os.PathLike[str],
     machine: Machine | None = None,
+    *,
+    start: str | None = None,
 ) -> list[dict[str, Any]]:
     """Train `model` in place, in the folder `out`, and return its validation scores in order.
 
     Of `recipe` this reads the seed, the precision, `augment` and `val_size`, but stores it all: a
-    folder is resumed only with the same recipe, data and number of processes.
+    folder is resumed only with the same recipe, data and number of processes, and the same
+    `start`, which is a digest of the weights that the model starts from.
     """
     if any(each.optimiser.schedule == "plateau" for each in stages):
         if data.target:
@@ -279,6 +303,8 @@ def fit(
             )
         if data.validation is None:
             raise ValueError("a plateau schedule needs validation data")
+    place = Path(out).resolve()
+    start = start and _STARTS.get(model, {}).get((place, start), start)
     settings = {
         "recipe": recipe.model_dump(mode="json"),
         "network": dict([model.architecture or (type(model).__name__, {})]),
@@ -289,11 +315,21 @@ def fit(
         "source": data.source.fingerprint,
         "target": data.target and data.target.fingerprint,
         "processes": process_count(),
+        "digests": {
+            "starting weights": start,
+            "labelled pictures": data.source.content,
+            "validation pictures": data.validation and data.validation.content,
+            "target pictures": data.target and data.target.content,
+        },
     }
     folder = RunFolder(Path(out))
     run = _Run(model, stages, data, recipe, folder, machine or Machine())
     with folder.claimed(settings) if run.fabric.is_global_zero else contextlib.nullcontext():
         run.fabric.barrier()
-        run.run()
+        try:
+            run.run()
+        finally:
+            if start:
+                _STARTS[model] = {(place, digest(model)): start}
     model.eval()
     return run.position.scores

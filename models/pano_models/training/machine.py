@@ -59,3 +59,8 @@ class Machine:
 
 def process_count() -> int:
     return int(os.environ["WORLD_SIZE"]) if TorchElasticEnvironment.detect() else 1
+
+
+def scaler_of(fabric: Fabric) -> torch.amp.GradScaler:
+    """The one that scales its losses in float16, or else one that does nothing."""
+    return getattr(fabric.strategy.precision, "scaler", None) or torch.amp.GradScaler(enabled=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from lightning_fabric import Fabric
 from torch import Tensor, nn
 
@@ -48,6 +49,11 @@ class Context:
         return summed
 
 
+def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
+    """0 if all weights are."""
+    return (values * weights).mean() / weights.mean().clamp(min=1e-12)
+
+
 def sample_heads(model: Segmenter) -> Heads:
     with evaluating(model):
         return model.heads(torch.zeros(1, 3, 64, 64, device=next(model.parameters()).device))
@@ -77,6 +83,13 @@ class Step:
     number: int  # from 0, within the stage
     source: View
     target: View | None
+    seen: Tensor | None = None  # bool [B, H, W]: the target's pixels that a camera saw
+
+    def share_seen(self, maps: Tensor) -> Tensor:
+        """How much a camera saw of each pixel of the target's maps [B, C, h, w], to broadcast."""
+        if self.seen is None:
+            return maps.new_ones((), dtype=torch.float32)
+        return F.adaptive_avg_pool2d(self.seen[:, None].float(), (maps.shape[2], maps.shape[3]))
 
     @property
     def panoramas(self) -> View:

@@ -67,6 +67,28 @@ def rate_factor(settings: Optimiser, step: int, steps: int, plateau: Plateau) ->
     return ramp * (plateau.factor if settings.schedule == "plateau" else 1)
 
 
+def step(optimisers: Sequence[Optimizer], scaler: torch.amp.GradScaler) -> None:
+    """All gradients have one scale, which may change only after the last optimiser has used it."""
+    for each in optimisers:
+        if any(p.grad is not None for group in each.param_groups for p in group["params"]):
+            scaler.step(each)
+        each.zero_grad()
+    scaler.update()
+
+
+def scaler_state(scaler: torch.amp.GradScaler) -> dict[str, Tensor]:
+    """Empty unless training in float16."""
+    return {
+        key: torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        for key, value in scaler.state_dict().items()
+    }
+
+
+def restore_scaler(scaler: torch.amp.GradScaler, state: Mapping[str, Tensor]) -> None:
+    if state:
+        scaler.load_state_dict({key: value.item() for key, value in state.items()})
+
+
 def state_of(optimisers: Sequence[Optimizer]) -> dict[str, Tensor]:
     return {
         f"{index}.{parameter}.{key}": value

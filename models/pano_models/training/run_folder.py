@@ -12,13 +12,13 @@ import filelock
 from torch import Tensor
 
 from pano_kernels import text_files
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 from pano_models.networks.segmenter import Segmenter
 from pano_models.training.optimising import Plateau
 from pano_models.weights import own_format, reading
 from pano_models.weights.translation import load_strictly
 
-VERSION = 1
+VERSION = 2  # Version 1 lacks the digests, and the gradient scaler.
 METADATA_KEY = "pano_run"
 
 _LOCK = ".lock"
@@ -39,12 +39,14 @@ def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old:
             yield from _differences(old[key], new.get(key), f"{path}{key}.")
-    elif old != new:
+    elif old != new and path.startswith("digests."):
+        yield f"its {path.split('.')[1]} have changed"
+    elif old != new and path != "version.":
         yield f"{path[:-1]} is {json.dumps(old)} there and {json.dumps(new)} here"
 
 
 def _check_version(document: Any) -> None:
-    if not isinstance(document, dict) or document.get("version") != VERSION:
+    if not isinstance(document, dict) or document.get("version") not in (1, VERSION):
         raise ValueError(
             f"it is damaged, or of a later format than version {VERSION}; upgrade pano-kernels"
         )
@@ -62,12 +64,12 @@ class RunFolder:
         self._settings = path / "settings.json"
 
     def write_json(self, name: str, document: Any) -> None:
-        with replacing(self.path / name) as temporary:
+        with atomic_write(self.path / name) as temporary:
             temporary.write_text(json.dumps(document, indent=1) + "\n")
 
     @contextlib.contextmanager
     def claimed(self, settings: Mapping[str, Any]) -> Iterator[None]:
-        """For one run at a time, and only if the folder is empty or holds this very run."""
+        """For one run at a time, and only if the folder holds this very run, or no progress."""
         self.path.mkdir(parents=True, exist_ok=True)
         if not self._settings.exists() and any(each.name[0] != "." for each in self.path.iterdir()):
             raise ValueError(f"{self.path} holds other files; choose an empty or new folder")
@@ -77,7 +79,7 @@ class RunFolder:
             raise ValueError(f"another process is training in {self.path}") from None
         with lock:
             wanted = json.loads(json.dumps({"version": VERSION, **settings}))
-            if self._settings.exists():
+            if self._settings.exists() and (self.checkpoint.exists() or self.model.exists()):
                 with text_files.naming(str(self._settings)):
                     _check_version(stored := text_files.read(self._settings, json.loads))
                 if changes := list(_differences(stored, wanted)):
@@ -85,8 +87,7 @@ class RunFolder:
                         f"{self.path} holds another run ({'; '.join(changes[:3])}); choose another "
                         "--out"
                     )
-            else:
-                self.write_json(self._settings.name, wanted)
+            self.write_json(self._settings.name, wanted)
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
             yield

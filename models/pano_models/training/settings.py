@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import (
@@ -92,6 +92,7 @@ class Recipe(Settings):
     weights: Location | None = None
     data: Folders = ()
     split: str = "train"
+    classes: str | tuple[str, ...] | None = None
     class_map: Location | None = None
     val: Folders = ()
     val_split: str = "val"
@@ -109,7 +110,6 @@ class TrainRecipe(Recipe):
         default_factory=dict
     )
     pretrained: Annotated[bool | Location, Field(union_mode="left_to_right")] = False
-    classes: str | tuple[str, ...] | None = None
     epochs: PositiveFloat | None = None  # counts only without `steps`
     val_every: PositiveInt | None = None
     optimiser: Optimiser = Optimiser()
@@ -146,15 +146,12 @@ def _read(name: str, seen: Sequence[Path] = ()) -> dict[str, Any]:
         return _merged(_read(str(base), [*seen, path]), document) if base else document
 
 
-R = TypeVar("R", bound=Recipe)
-
-
 def require(purpose: str, given: Mapping[str, Any]) -> None:
     if lacking := [flags for flags, value in given.items() if not value]:
         raise ValueError(f"{purpose} needs {' and '.join(lacking)}, here or in the recipe")
 
 
-def validated(kind: type[R], values: Any) -> R:
+def validated[R: Recipe](kind: type[R], values: Any) -> R:
     try:
         return kind.model_validate(values)
     except pydantic.ValidationError as error:
@@ -166,7 +163,7 @@ def validated(kind: type[R], values: Any) -> R:
         raise ValueError("; ".join(faults)) from None
 
 
-def load(kind: type[R], recipe: str | Path, changes: Mapping[str, Any]) -> R:
+def load[R: Recipe](kind: type[R], recipe: str | Path, changes: Mapping[str, Any]) -> R:
     """`changes` may have dotted keys, such as optimiser.lr."""
     values = _read(str(recipe))
     for key, value in changes.items():

@@ -1,5 +1,7 @@
 """What a Hugging Face SegFormer keeps in JSON files beside its weights."""
 
+from dataclasses import replace
+
 from pano_models.labels import Classes
 from pano_models.networks import mit
 from pano_models.networks.segmenter import IMAGENET, Preprocessing
@@ -22,13 +24,20 @@ def check_config(stored: Stored) -> None:
             )
 
 
-def classes(stored: Stored, count: int) -> Classes:
+def classes(stored: Stored, outputs: int) -> Classes:
+    """One output is an object's logit, and stands for two classes."""
     names = stored.settings("config.json").get("id2label")
     if names is None:
-        return Classes.numbered(count)
-    if set(names) != {str(index) for index in range(count)}:
-        raise ValueError(f"config.json's id2label does not number the weights' {count} classes")
-    return Classes.named([names[str(index)] for index in range(count)])
+        found = Classes.numbered(max(2, outputs))
+    elif set(names) != {str(index) for index in range(outputs)}:
+        raise ValueError(f"config.json's id2label does not number the weights' {outputs} classes")
+    elif outputs == 1:
+        found = Classes.named(["other" if names["0"] == "background" else "background", names["0"]])
+    else:
+        found = Classes.named([names[str(index)] for index in range(outputs)])
+    settings = stored.settings("preprocessor_config.json")
+    reduces = settings.get("do_reduce_labels", settings.get("reduce_labels"))  # its older name
+    return replace(found, zero_is_void=reduces is True and outputs > 1)
 
 
 def preprocessing(stored: Stored) -> Preprocessing:

@@ -59,6 +59,20 @@ TRANS4PASS: Table = [
 
 HUGGING_FACE_MIT: Table = [
     (r"^classifier\.", None),
+    # As transformers 5 names them in memory...
+    (r"\bstages\.(\d)\.patch_embeddings", r"patch_embeddings.\1"),
+    (r"\bstages\.(\d)\.blocks", r"block.\1"),
+    (r"\bstages\.(\d)\.layer_norm", r"layer_norm.\1"),
+    (r"layernorm_before", "layer_norm_1"),
+    (r"layernorm_after", "layer_norm_2"),
+    (r"q_proj", "self.query"),
+    (r"k_proj", "self.key"),
+    (r"v_proj", "self.value"),
+    (r"o_proj", "output.dense"),
+    (r"sequence_reduction\.sequence_reduction", "self.sr"),
+    (r"sequence_reduction\.layer_norm", "self.layer_norm"),
+    (r"mlp\.fc(\d)", r"mlp.dense\1"),
+    # ...and as it saves them.
     (r"(^|segformer\.)encoder\.", r"\1"),
     (r"\bpatch_embeddings\.(\d)", _shifted("stage{}.embed", 1)),
     (r"\bblock\.(\d)", _shifted("stage{}.blocks", 1)),
@@ -81,10 +95,20 @@ HUGGING_FACE_MIT: Table = [
 SEGFORMER: Table = [
     *HUGGING_FACE_MIT,
     (r"^segformer\.", "encoder."),
-    (r"^decode_head\.linear_c\.(\d)\.proj", r"branches.\1"),
+    (r"^decode_head\.linear_(?:c|projections)\.(\d)\.proj", r"branches.\1"),
     (r"^decode_head\.linear_fuse", "fuse.0"),
     (r"^decode_head\.batch_norm", "fuse.1"),
     (r"^decode_head\.", ""),
+]
+
+NVLABS_SEGFORMER: Table = [
+    (r"^decode_head\.conv_seg\.", None),  # mmsegmentation's own classifier, which is never called
+    (r"^backbone\.", "encoder."),
+    *MIT,
+    (r"^decode_head\.linear_c(\d)\.proj", _shifted("branches.{}", -1)),
+    (r"^decode_head\.linear_fuse\.conv", "fuse.0"),
+    (r"^decode_head\.linear_fuse\.bn", "fuse.1"),
+    (r"^decode_head\.linear_pred", "classifier"),
 ]
 
 RESNET: Table = [

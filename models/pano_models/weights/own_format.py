@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pano_kernels.files import replacing
+from pano_kernels.files import atomic_write
 from pano_models import catalogue
 from pano_models.labels import Classes
 from pano_models.networks.segmenter import (
@@ -52,7 +52,7 @@ def write(state: Mapping[str, Tensor], metadata: dict[str, str], path: Path) -> 
         for key, value in state.items()
     }
     content = safetensors.torch.save(dense, metadata)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(content)
 
 
@@ -87,7 +87,8 @@ def parse(metadata: Mapping[str, str]) -> tuple[dict[str, Any], Classes, Preproc
         names, palette, void = (
             description["classes"][key] for key in ("names", "palette", "void_output")
         )
-        classes = Classes(tuple(names), tuple(map(tuple, palette)), void)
+        zero_is_void = description["classes"].get("zero_is_void") is True
+        classes = Classes(tuple(names), tuple(map(tuple, palette)), void, zero_is_void)
         mean, std = (tuple(description["preprocessing"][key]) for key in ("mean", "std"))
         return description, classes, Preprocessing(mean, std)
 

@@ -1,7 +1,10 @@
 """Recognises a published checkpoint by its keys, and works out which network it holds."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from pano_models import catalogue, labels
 from pano_models.labels import Classes
@@ -11,26 +14,43 @@ from pano_models.weights import hugging_face, key_tables
 from pano_models.weights.reading import State, Stored
 from pano_models.weights.translation import load_strictly, translate
 
-# A key that only this family has, and its table.
-_FAMILIES = {
-    "trans4pass": (r"(dede|decode)_head\.head1\.sdp\.", key_tables.TRANS4PASS),
-    "segformer": (r"decode_head\.linear_c\.0\.", key_tables.SEGFORMER),
-    "danet": (r"head\.pam\.", key_tables.DANET),
-    "fanet": (r"fam_32\.", key_tables.FANET),
-    "erfnet": (r"encoder\.initial_block\.", key_tables.ERFNET),
-    "enet": (r"downsample1_0\.", key_tables.ENET),
-}
+# A family, a key that only this layout of it has, and the layout's table.
+_LAYOUTS = (
+    ("trans4pass", r"(dede|decode)_head\.head1\.sdp\.", key_tables.TRANS4PASS),
+    ("segformer", r"decode_head\.linear_(c|projections)\.0\.", key_tables.SEGFORMER),
+    ("segformer", r"decode_head\.linear_c1\.", key_tables.NVLABS_SEGFORMER),
+    ("danet", r"head\.pam\.", key_tables.DANET),
+    ("fanet", r"fam_32\.", key_tables.FANET),
+    ("erfnet", r"encoder\.initial_block\.", key_tables.ERFNET),
+    ("enet", r"downsample1_0\.", key_tables.ENET),
+)
+_CITYSCAPES = tuple(labels.CITYSCAPES)
+# What a family's published checkpoints mean by their number of outputs: names, and any void output.
 # Trans4PASS's two sets of 13 classes, one indoor and one outdoor, cannot be told apart.
-_TRANS4PASS_CLASSES = {len(names): names for names in (labels.SYNPASS, labels.INDOOR)}
-_VOID_OUTPUT = {"danet": 19, "fanet": 19, "erfnet": 19, "enet": 0}
+_PUBLISHED_CLASSES: dict[tuple[str, int], tuple[Sequence[str], int | None]] = {
+    **{(family, 20): (_CITYSCAPES, 19) for family in ("danet", "fanet", "erfnet")},
+    ("enet", 20): (_CITYSCAPES, 0),
+    ("enet", 12): (labels.CAMVID, 11),
+    ("trans4pass", 22): (labels.SYNPASS, None),
+    ("trans4pass", 8): (labels.INDOOR, None),
+}
 
 
-def _family(state: State) -> str:
-    for family, (mark, _) in _FAMILIES.items():
-        if any(re.match(mark, key) for key in state):
-            return family
+def _recognised(state: State) -> tuple[str, State]:
+    """The family, and its tensors under our names. A wrapper, as in Lightning, adds a prefix."""
+    for family, mark, table in _LAYOUTS:
+        prefixes = {found[1] for key in state if (found := re.match(rf"(|.*\.){mark}", key))}
+        if len(prefixes) > 1:
+            raise ValueError(
+                f"it holds several networks, under {' and '.join(map(repr, sorted(prefixes)))}; "
+                "save the state dict of one"
+            )
+        for prefix in prefixes:
+            own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+            return family, translate(own, table)
     raise ValueError(
-        f"its keys, such as {list(state)[:2]}, are none of {', '.join(_FAMILIES)}. "
+        f"its keys, such as {list(state)[:2]}, are none of "
+        f"{', '.join(dict.fromkeys(family for family, *_ in _LAYOUTS))}. "
         "An encoder alone goes to create_model(name, pretrained_encoder=...), "
         "and a state dict of ours to load_state_dict"
     )
@@ -73,22 +93,29 @@ def _variant(family: str, state: State) -> tuple[str, dict[str, Any]]:
 
 
 def _classes(family: str, outputs: int) -> Classes:
-    if outputs == len(labels.CITYSCAPES):
-        return Classes.named(list(labels.CITYSCAPES))
-    if outputs == len(labels.CITYSCAPES) + 1 and family in _VOID_OUTPUT:
-        return Classes.named(list(labels.CITYSCAPES), _VOID_OUTPUT[family])
-    if family == "trans4pass" and outputs in _TRANS4PASS_CLASSES:
-        return Classes.named(_TRANS4PASS_CLASSES[outputs])
-    return Classes.numbered(outputs)
+    if outputs == len(_CITYSCAPES):
+        return Classes.named(_CITYSCAPES)
+    published = _PUBLISHED_CLASSES.get((family, outputs))
+    return Classes.named(*published) if published else Classes.numbered(max(2, outputs))
+
+
+def _with_background(name: str, options: dict[str, Any], state: State) -> State:
+    """Puts a logit of 0 before a lone one, which so wins wherever it is positive."""
+    state = dict(state)
+    for key, axis in catalogue.class_axes(name, options).items():
+        if key in state and state[key].dim() > axis:
+            state[key] = torch.cat([torch.zeros_like(state[key]), state[key]], axis)
+    return state
 
 
 def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
-    family = _family(stored.state)
-    state = translate(stored.state, _FAMILIES[family][1])
+    family, state = _recognised(stored.state)
     name, inferred = _variant(family, state)
     last_layer = "classifier.1.weight" if family == "fanet" else "classifier.weight"
     outputs = _size_of(state, last_layer, 1 if family in ("erfnet", "enet") else 0)
-    model = catalogue.build(name, outputs, inferred | options)
+    if outputs == 1:
+        state = _with_background(name, inferred | options, state)
+    model = catalogue.build(name, max(2, outputs), inferred | options)
     if family == "fanet" and not inferred["aux"]:  # Only the auxiliary head reads this layer.
         state = translate(state, [(r"^smooth16\.", None)])
     load_strictly(model, state, name)

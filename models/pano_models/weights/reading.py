@@ -66,17 +66,32 @@ def _locate(source: str | os.PathLike[str], from_hub: bool) -> Path:
 
 
 class _Unread:
-    """Stands in for the NumPy scores that training scripts save beside their weights."""
+    """Stands in for the scores and settings that training scripts save beside their weights."""
 
     def __init__(self, *_: object) -> None: ...
     def __setstate__(self, _: object) -> None: ...
 
 
+_SKIPPED = (
+    "argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta",
+    "numpy.dtype", "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core")
+      for name in ("scalar", "_reconstruct")),
+    *(f"pathlib.{inner}{kind}Path" for inner in ("", "_local.") for kind in ("Posix", "Windows")),
+)  # fmt: skip
+_STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
+
+
+def _is_state(content: object) -> bool:
+    return isinstance(content, dict) and all(
+        isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items()
+    )
+
+
 def _read_pickled(path: Path) -> State:
-    names = "numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"
     with (
         path.open("rb") as file,
-        torch.serialization.safe_globals([(_Unread, name) for name in names]),
+        torch.serialization.safe_globals([(_Unread, name) for name in _SKIPPED]),
     ):
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
@@ -87,13 +102,10 @@ def _read_pickled(path: Path) -> State:
                 if needed
                 else "it is cut short, or is neither a safetensors file nor a PyTorch checkpoint"
             ) from error
-    if isinstance(content, dict):
-        content = content.get("state_dict", content)
-    if not isinstance(content, dict) or not all(
-        isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items()
-    ):
-        raise ValueError("it holds no state dict, either bare or under the key 'state_dict'")
-    return content
+    inner = map(content.get, _STATE_KEYS) if isinstance(content, dict) else ()
+    for state in filter(_is_state, (*inner, content)):
+        return state
+    raise ValueError(f"it holds no state dict, either bare or under {', '.join(_STATE_KEYS)}")
 
 
 @contextlib.contextmanager
@@ -120,5 +132,8 @@ def read(source: str | os.PathLike[str], from_hub: bool = False) -> Stored:
             raise ValueError(f"it is a damaged safetensors file ({error})") from error
     else:
         state = _read_pickled(path)
-    state = {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in state.items()}
+    state = {
+        re.sub(r"^(module\.)+|\b_orig_mod\.(module\.)*", "", key): value
+        for key, value in state.items()
+    }
     return Stored(state, metadata, path.parent)

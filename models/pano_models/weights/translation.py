@@ -71,6 +71,7 @@ def check_fit(module: nn.Module, state: State, name: str, optional: str = "(?!)"
             if _as_linear(state[key].shape) != _as_linear(own[key].shape)
         ],
         "not finite": [key for key in both if not state[key].isfinite().all()],
+        "negative": [key for key in both if key.endswith("running_var") and (state[key] < 0).any()],
     }
     if found := [f"{kind}: {_sample(keys)}" for kind, keys in faults.items() if keys]:
         raise ValueError(f"its weights do not fit {name}; " + "; ".join(found))

@@ -1,5 +1,6 @@
 """`pano export` for the targets that read ONNX."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,8 @@ from pano_models.cli.export.destination import prepare
 from pano_models.cli.export.source import Source
 from pano_models.cli.options import ExportOptions
 from pano_models.deployment import Logits, Pipeline
+from pano_models.evaluation import scores
+from pano_models.labels import VOID
 from pano_models.optimizing import simplified
 from pano_models.progress import track
 
@@ -21,8 +24,10 @@ def _engine_obstacle(target: targets.Target) -> str | None:
         trt = installed.library()
         if installed.target_of(trt).name != target.name:
             return f"{target.name} needs TensorRT {target.tensorrt}"
-    except ImportError:
+    except installed.NotInstalled:
         return "TensorRT is not installed"
+    except ImportError as error:
+        return str(error)
     return None if trt.__name__ == installed.RTX or torch.cuda.is_available() else "there is no GPU"
 
 
@@ -66,29 +71,52 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     print(*(f"  {port}" for port in (*session.inputs, *session.outputs)), sep="\n")
     print("ONNX Runtime against PyTorch:", *(f"  {each}" for each in agreements), sep="\n")
     if found:
-        compared = track(held_out or seen, "Comparing")
-        shares = [
-            _label_agreement(module, session, inputs_of(source.read(job))) for job in compared
-        ]
-        print(
-            f"Its labels agree with the float model's on {sum(shares) / len(shares):.2%} of the "
-            f"pixels of {len(shares)} {'held-out' if held_out else 'calibration'} pictures."
-        )
+        confusion = torch.stack([
+            _confusion(module, session, inputs_of(source.read(job)), source.seen(job))
+            for job in track(held_out or seen, "Comparing")
+        ]).sum(0)  # fmt: skip
+        compared = f"{len(held_out or seen)} {'held-out' if held_out else 'calibration'} pictures"
+        _print_agreement(scores.Scores(confusion, [*model.classes.names, "void"]), compared)
     _build_or_explain(options, target)
 
 
 @torch.no_grad()
-def _label_agreement(module: Logits, session: export.Session, inputs: Sequence[Tensor]) -> float:
+def _confusion(
+    module: Logits, session: export.Session, inputs: Sequence[Tensor], seen: Tensor
+) -> Tensor:
+    """Of the file's labels with the float model's, where a camera sees. Void is the last class."""
     ours, (theirs,) = module(*inputs), session.run(list(inputs))
-    same = ours[0] == theirs if isinstance(module, Pipeline) else ours.argmax(1) == theirs.argmax(1)
-    return same.float().mean().item()
+    if isinstance(module, Pipeline):
+        expected, actual = ours[0].long(), theirs.long()
+    else:
+        expected, actual = (module.model.as_labels(each.argmax(1)) for each in (ours, theirs))
+    void = len(module.model.classes.names)
+    expected, actual = (each.clamp(max=void) for each in (expected, actual))
+    return scores.count(actual, expected.masked_fill(~seen, VOID), void + 1)
+
+
+def _print_agreement(found: scores.Scores, compared: str) -> None:
+    whole = found.whole
+    if whole["pixel_accuracy"] is None:
+        print(f"No camera saw any of the {compared}, so labels were not compared.")
+        return
+    print(
+        f"Its labels agree with the float model's on {whole['pixel_accuracy']:.2f}% of the pixels "
+        f"of {compared}, where a camera sees. By the float model's class, the worst first:"
+    )
+    classes = {name: each for name, each in whole["classes"].items() if each["pixels"]}
+    for name, each in sorted(classes.items(), key=lambda item: item[1]["accuracy"]):
+        print(f"  {name}: {each['accuracy']:.2f}% of {each['pixels']:,} pixels")
 
 
 def _build_or_explain(options: ExportOptions, target: targets.Target) -> None:
     out, engine = options.out, options.out.with_suffix(".engine")
     obstacle = _engine_obstacle(target) if options.engine else "--no-engine was given"
     if obstacle is None:
-        print(f"Built {export.build_engine(out)}, with {installed.describe(installed.library())}.")
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as limits:
+            built = export.build_engine(out)
+        described = installed.describe(installed.library())
+        print(f"Built {built}, with {described}.", *(each.message for each in limits))
         return
     stale = f" {engine} is now out of date." if engine.exists() else ""
     print(f"No engine was built, since {obstacle}.{stale} On the target, run:")

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from pano_kernels.export.ports import Port
-from pano_models import pictures
+from pano_models import coverage, pictures
 from pano_models.cli import jobs
 from pano_models.cli.rigs import Stitching
 
@@ -54,3 +55,10 @@ class Source:
                 )
             frames.append(pictures.as_batch(picture.resize(size[::-1], Image.Resampling.BICUBIC)))
         return frames
+
+    def seen(self, job: jobs.Job) -> Tensor:
+        """bool [h, w]: what a camera saw of the picture that the network gets."""
+        if self.stitching:
+            return self.stitching.stitcher.valid
+        seen = Image.fromarray(coverage.of(pictures.read_rgb(job.sources[0])))
+        return torch.tensor(np.array(seen.resize(self.size[::-1], Image.Resampling.NEAREST)))
