@@ -53,6 +53,10 @@ class Case:
     def tolerance(self, dtype):
         return _TOLERANCE[dtype]
 
+    def gradient_tolerance(self, dtype):
+        """A sample that rounds across a pixel's edge, or a value across 0, gets another slope."""
+        return max(2e-2, 2 * self.tolerance(dtype))
+
     def parameters(self):
         return []
 

@@ -59,15 +59,32 @@ def measure(benchmark, case, run):
         _measure(benchmark, case, run)
 
 
-def _check(case, run, operands, output):
+def _check(case, run, operands, output, gradients, upstream):
+    """`gradients` are by the operands that need one, and then by the case's parameters."""
     if (run.who, run.dtype) in case.inexact:
         return
     exact = {
-        name: each.float() if each.is_floating_point() else each for name, each in operands.items()
+        name: each.detach().float().requires_grad_(run.backward)
+        if each.is_floating_point()
+        else each
+        for name, each in operands.items()
     }
-    with torch.no_grad():
-        error = case.error(output, case.trusted(**exact))
-    assert error < case.tolerance(run.dtype)
+    with torch.set_grad_enabled(run.backward):
+        expected = case.trusted(**exact)
+    assert case.error(output, expected.detach()) < case.tolerance(run.dtype)
+    if not run.backward:
+        return
+    leaves = {name: each for name, each in exact.items() if each.requires_grad}
+    sources = [*leaves.values(), *case.parameters()]
+    wanted = torch.autograd.grad(expected, sources, upstream.to(expected.dtype))
+    pairs = dict(zip(leaves, zip(gradients, wanted)))
+    if case.parameters():  # As one, since some, such as a bias before a norm, get only noise.
+        pairs["parameters"] = [
+            torch.cat([each.flatten() for each in side[len(leaves) :]])
+            for side in (gradients, wanted)
+        ]
+    for name, pair in pairs.items():
+        assert case.error(*pair) < case.gradient_tolerance(run.dtype), f"the gradient by {name}"
 
 
 def _measure(benchmark, case, run):
@@ -86,11 +103,12 @@ def _measure(benchmark, case, run):
         return torch.autograd.grad(result, sources, upstream) if run.backward else result
 
     start = machine.clock()
-    call()
+    gradients = call()
     seconds = machine.clock() - start
     if benchmark.disabled:
         return
-    _check(case, run, operands, output)
+    _check(case, run, operands, output, gradients, upstream)
+    del gradients
     if seconds < 0.5 or run.device == "cuda" or run.who == "compiled":
         seconds = machine.median_seconds(call, rounds=1)
     calls = max(1, min(20, int(0.004 / seconds)))

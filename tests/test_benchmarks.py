@@ -1,0 +1,30 @@
+"""A benchmark times nothing that is wrong."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from harness.case import plain
+from harness.deform_cases import Deform
+from harness.measure import Run, measure
+
+
+class Spoilt(Deform):
+    """Its result is right, and the gradient by its offsets a tenth too large."""
+
+    def contenders(self):
+        def ours(offset, **others):
+            return self.ours(offset=torch.lerp(offset.detach(), offset, 1.1), **others)
+
+        return {"ours": plain(ours), "torchvision": plain(self.torchvision)}
+
+
+def test_a_wrong_gradient_is_not_timed():
+    benchmark, case = mock.Mock(disabled=False), Spoilt(4, 4, 3, 1, (6, 9))
+    run = Run("small", "cpu", 1, "float32", "nchw", True, "ours")
+    with pytest.raises(AssertionError, match="gradient by offset"):
+        measure(benchmark, case, run)
+    benchmark.pedantic.assert_not_called()
+    measure(benchmark, case, run._replace(who="torchvision"))
+    benchmark.pedantic.assert_called_once()
