@@ -12,21 +12,21 @@ from pano_kernels.export import targets
 RTX = "tensorrt_rtx"
 
 
-class NotInstalled(ImportError):
-    """As opposed to installed, but broken or too old."""
+class Unusable(ImportError):
+    """It is installed, but broken or too old."""
 
 
 def library() -> Any:
     """TensorRT or, without it, TensorRT-RTX."""
     if (name := next(filter(importlib.util.find_spec, ("tensorrt", RTX)), None)) is None:
-        raise NotInstalled(
+        raise ImportError(
             "an engine needs tensorrt: pip install tensorrt==8.6.1 for a Pascal GPU, or else "
             "tensorrt or tensorrt-rtx"
         )
     try:
         return importlib.import_module(name)
     except (ImportError, OSError) as error:
-        raise ImportError(f"{name} is installed, but fails to load: {error}") from None
+        raise Unusable(f"{name} is installed, but fails to load: {error}") from None
 
 
 def describe(trt: Any) -> str:
@@ -41,7 +41,7 @@ def target_of(trt: Any) -> targets.Target:
     if trt.__name__ == RTX or version >= (10, 0):
         return targets.named("modern")
     if version < (8, 6):
-        raise ImportError(f"an engine needs TensorRT 8.6 or later, found {trt.__version__}")
+        raise Unusable(f"an engine needs TensorRT 8.6 or later, found {trt.__version__}")
     return targets.named("gtx1080ti")
 
 

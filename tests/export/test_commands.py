@@ -115,7 +115,7 @@ def test_a_rig_travels_in_the_file(pano, street, export_to, labels, path, trt):
 def test_int8_reports_agreement_and_an_engine_finds_its_classes(
     street, export_to, path, monkeypatch
 ):
-    monkeypatch.setattr(installed, "library", mock.Mock(side_effect=installed.NotInstalled))
+    monkeypatch.setattr(installed, "library", mock.Mock(side_effect=ImportError))
     folder = street / "panorama" / "train" / "images"
     status, text = export_to(path, *SIZE, "--precision", "int8", "--calibration", folder)
     assert status == 0, text

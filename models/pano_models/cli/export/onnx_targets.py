@@ -24,10 +24,10 @@ def _engine_obstacle(target: targets.Target) -> str | None:
         trt = installed.library()
         if installed.target_of(trt).name != target.name:
             return f"{target.name} needs TensorRT {target.tensorrt}"
-    except installed.NotInstalled:
-        return "TensorRT is not installed"
-    except ImportError as error:
+    except installed.Unusable as error:
         return str(error)
+    except ImportError:
+        return "TensorRT is not installed"
     return None if trt.__name__ == installed.RTX or torch.cuda.is_available() else "there is no GPU"
 
 
