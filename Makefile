@@ -55,9 +55,8 @@ $(addprefix $(TOOLS)/,opencv-4 numpy-latest triton-3.6): | $(VENV)/.installed-de
 
 $(TOOLS)/cuda-9.2: CONDA = cudatoolkit=9.2
 $(TOOLS)/aarch64: CONDA = gxx_impl_linux-aarch64
-$(TOOLS)/python-3.12: CONDA = python=3.12
-$(TOOLS)/python-3.15: CONDA = python=3.15
-$(addprefix $(TOOLS)/,cuda-9.2 aarch64 python-3.12 python-3.15):
+$(TOOLS)/python-%: CONDA = python=$(subst python-,,$(@F))
+$(addprefix $(TOOLS)/,cuda-9.2 aarch64 python-3.12 python-$(VERSION) python-3.15):
 	micromamba create --quiet --yes --prefix $@ --channel conda-forge $(CONDA)
 
 release-check: export PANO_TEST_CUDA_9 = $(TOOLS)/cuda-9.2

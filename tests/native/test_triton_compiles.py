@@ -13,8 +13,14 @@ from support.triton_survey import LAYERS, ODD_LAYERS, SHARED_BYTES
 
 _MOST_SPILT_BYTES = 256  # a thread
 _WITHOUT_PRODUCTS = ("_copy", "mean_gradients")
-_EVERYDAY = [("float32", "contiguous"), ("float16", "channels_last")]
-_OTHERS = [("float32", "channels_last"), ("bfloat16", "contiguous")]
+_TYPES_AND_LAYOUTS = [
+    ("float32", "contiguous"),
+    ("float16", "channels_last"),
+    ("float32", "channels_last"),
+    ("bfloat16", "contiguous"),
+]
+# The chip with the least shared memory in the widest type, and the newest as it is mostly run.
+_IN_CI = [(86, "float32", "contiguous"), (90, "float16", "channels_last")]
 
 
 def compiled(chip, *arguments):
@@ -29,10 +35,13 @@ def compiled(chip, *arguments):
     return rows
 
 
-@pytest.mark.parametrize("chip", SHARED_BYTES)
 @pytest.mark.parametrize(
-    ("dtype", "layout"),
-    [*_EVERYDAY, *(pytest.param(*each, marks=pytest.mark.release) for each in _OTHERS)],
+    ("chip", "dtype", "layout"),
+    [
+        pytest.param(chip, *each, marks=() if (chip, *each) in _IN_CI else pytest.mark.release)
+        for chip in SHARED_BYTES
+        for each in _TYPES_AND_LAYOUTS
+    ],
 )
 def test_every_configuration(chip, dtype, layout):
     rows = compiled(chip, dtype, layout)
