@@ -10,9 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from pano_kernels.export import caffe, tracing
-from pano_kernels.export.rewrites import Rewrites
-from pano_kernels.ops import backends
+from pano_kernels.export import caffe
+from pano_kernels.export.onnx import tracing
+from pano_kernels.export.onnx.rewrites import Rewrites
+from pano_kernels.ops._core import backends
 from pano_models import create_model
 
 PUBLISHED_FPS = {"erfnet": 32.3, "fanet": 67.7, "danet": 17.2}

@@ -1,13 +1,13 @@
 """Fast, autograd-enabled PyTorch ops for segmenting 360° imagery."""
 
 from pano_kernels import nn
+from pano_kernels.ops._core.backends import BackendError, backend_status, use_backend
 from pano_kernels.ops.attention import (
     channel_attention,
     fast_attention,
     position_attention,
     position_attention_map,
 )
-from pano_kernels.ops.backends import BackendError, backend_status, use_backend
 from pano_kernels.ops.boundary import boundary_strength
 from pano_kernels.ops.deform import deform_conv2d, deform_mlp
 from pano_kernels.ops.remap import remap

@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pano_kernels as pk
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 
 TARGETS = ("reference", "cpu-baseline", "cpu-avx2", "cpu-avx512", "cuda", "triton")
 
@@ -65,7 +65,7 @@ def backend(request, monkeypatch):
         # A kernel must not depend on what its workspace held.
         monkeypatch.setattr(native, "_workspace", lambda floats: torch.full([floats], torch.nan))
     if name == "triton":
-        from pano_kernels.ops import triton_launch
+        from pano_kernels.ops._core import triton_launch
 
         triton_launch.forget_launches()
         # Compiling every configuration for every test takes too long; test_triton.py has them all.

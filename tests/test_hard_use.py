@@ -175,7 +175,7 @@ def test_limits_refuse_within_a_gigabyte(run_python, tmp_path):
 def test_an_8192_by_4096_picture_needs_under_two_gigabytes(run_python, tmp_path):
     Image.new("RGB", (8192, 4096), "grey").save("large.jpg")
     code = f"""
-    import pano_models.optimizing
+    import pano_models.optimization
     cap(2 * 2**30)
     print(pano("segment", "large.jpg", "--weights", "{demo.WEIGHTS}", "--out", ".", "--device=cpu"))
     """

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 
 _PACKAGES = ("torch", "triton", "torchvision", "onnxruntime", "openvino", "opencv-python-headless")
 

@@ -18,7 +18,7 @@ from pano_kernels.nn import deform
 from pano_kernels.ops import fused
 from pano_models import create_model, optimize
 from pano_models.networks import mit
-from pano_models.optimizing import simplified
+from pano_models.optimization import simplified
 from support import lively
 
 

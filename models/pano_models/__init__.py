@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from pano_models.catalogue import create_model, list_models
     from pano_models.labels import Classes
     from pano_models.networks.segmenter import Heads, Preprocessing, Segmenter
-    from pano_models.optimizing import optimize
+    from pano_models.optimization import optimize
     from pano_models.weights.loading import load_model
     from pano_models.weights.own_format import save_model
 

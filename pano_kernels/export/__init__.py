@@ -3,13 +3,13 @@
 from pano_kernels.extras import needing
 
 with needing("export", "export"):
-    from pano_kernels.export.building import build_engine
     from pano_kernels.export.caffe import to_caffe
-    from pano_kernels.export.checking import check_onnx
-    from pano_kernels.export.engine import Engine
-    from pano_kernels.export.session import Session
+    from pano_kernels.export.onnx.session import Session
+    from pano_kernels.export.onnx.validation import check_onnx
+    from pano_kernels.export.onnx.writer import to_onnx
     from pano_kernels.export.stitch_file import write_stitch_file
-    from pano_kernels.export.writing import to_onnx
+    from pano_kernels.export.tensorrt.builder import build_engine
+    from pano_kernels.export.tensorrt.engine import Engine
 
 __all__ = [
     "Engine",

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from pano_kernels.export import batch
+from pano_kernels.export.onnx import batch
 
 
 class Port(NamedTuple):

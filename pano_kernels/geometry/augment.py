@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pano_kernels.geometry.panoramas import PANORAMAS
 from pano_kernels.geometry.projection import NO_PIXEL, UNSEEN
-from pano_kernels.ops import pictures as picture_checks
+from pano_kernels.ops._core import images as picture_checks
 from pano_kernels.ops.remap import remap
 
 Range = tuple[float, float]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pano_kernels.geometry.constants import Constants
 from pano_kernels.geometry.mapping import Sight
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
 from pano_kernels.ops.remap import remap
 
 _PROBES = 4096

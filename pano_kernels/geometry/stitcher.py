@@ -14,9 +14,9 @@ from pano_kernels.geometry.exposure import Exposure
 from pano_kernels.geometry.panoramas import Panorama
 from pano_kernels.geometry.projection import UNSEEN, Projection
 from pano_kernels.geometry.rig import Rig
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core.tracing import proxy_among
 from pano_kernels.ops.stitch import Table, Taps, stitch, stitch_labels
-from pano_kernels.ops.tracing import proxy_among
 
 Frames = Sequence[Tensor] | Mapping[str, Tensor] | Tensor
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pano_kernels.ops import fused, tensors
+from pano_kernels.ops import fused
+from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core.tensors import IntPair, as_pair
+from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.deform import deform_conv2d, deform_mlp, geometry
 from pano_kernels.ops.fused import cpu_backend as kernels
 from pano_kernels.ops.fused import packing
-from pano_kernels.ops.tensors import IntPair, as_pair
-from pano_kernels.ops.tracing import fx_leaf
 
 
 class DeformConv2d(nn.Module):

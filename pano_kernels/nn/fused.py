@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from pano_kernels.nn.deform import PredictingLayer
 from pano_kernels.nn.units import resize
 from pano_kernels.ops import fused
+from pano_kernels.ops._core.tensors import as_pair
 from pano_kernels.ops.attention import position_attention
 from pano_kernels.ops.attention.cpu_backend import position
 from pano_kernels.ops.fused import cpu_backend as kernels
 from pano_kernels.ops.fused import packing
 from pano_kernels.ops.fused.cpu_backend import Activation, Ending, Window
-from pano_kernels.ops.tensors import as_pair
 
 RECTIFIERS = (nn.ReLU, nn.LeakyReLU, nn.PReLU)
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from pano_kernels import export
-from pano_kernels.export import installed
+from pano_kernels.export.tensorrt import installation
 from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
 from pano_models import Classes, load_model, pictures, save_model
 from pano_models.deployment import Exported
@@ -115,7 +115,7 @@ def test_a_rig_travels_in_the_file(pano, street, export_to, labels, path, trt):
 def test_int8_reports_agreement_and_an_engine_finds_its_classes(
     street, export_to, path, monkeypatch
 ):
-    monkeypatch.setattr(installed, "library", mock.Mock(side_effect=ImportError))
+    monkeypatch.setattr(installation, "library", mock.Mock(side_effect=ImportError))
     folder = street / "panorama" / "train" / "images"
     status, text = export_to(path, *SIZE, "--precision", "int8", "--calibration", folder)
     assert status == 0, text

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 import pano_kernels as pk
-from pano_kernels.export import Engine, build_engine, installed, to_onnx
+from pano_kernels.export import Engine, build_engine, to_onnx
+from pano_kernels.export.tensorrt import installation
 from pano_models import demo
 
 
@@ -51,8 +52,8 @@ def test_tensorrt_8_gets_explicit_batches_and_the_int8_flag(onnx_file, monkeypat
     config = builder.create_builder_config.return_value
     builder.build_serialized_network.return_value = b"plan"
     config.create_timing_cache.return_value.serialize.return_value = b"timings"
-    monkeypatch.setattr(installed, "library", lambda: old)
-    monkeypatch.setattr(installed, "logger", mock.Mock())
+    monkeypatch.setattr(installation, "library", lambda: old)
+    monkeypatch.setattr(installation, "logger", mock.Mock())
     assert build_engine(onnx_file).read_bytes() == b"plan"
     builder.create_network.assert_called_once_with(1)
     config.set_flag.assert_called_once_with(old.BuilderFlag.INT8)
@@ -83,11 +84,11 @@ def stand_in(trt, monkeypatch, path):
     def deserialize(plan):
         if plan == b"plan":
             return engine
-        return installed.logger(trt).log(trt.ILogger.Severity.ERROR, "expecting compute 6.1")
+        return installation.logger(trt).log(trt.ILogger.Severity.ERROR, "expecting compute 6.1")
 
     runtime = like(trt.Runtime, deserialize_cuda_engine=deserialize)
     monkeypatch.setattr(trt, "Runtime", lambda logger: runtime)
-    monkeypatch.setattr(installed, "library", lambda: trt)
+    monkeypatch.setattr(installation, "library", lambda: trt)
     with mock.patch.multiple(
         torch.cuda,
         is_available=lambda: True,
@@ -172,7 +173,7 @@ def test_a_library_that_fails_to_load_is_named(fault, pano, path, monkeypatch):
 @pytest.mark.gpu
 def test_a_real_engine_agrees(path, trt):
     module, x = nn.Conv2d(4, 4, 3), torch.randn(1, 4, 9, 17)
-    to_onnx(module, (x,), path, installed.target_of(installed.library()).name)
+    to_onnx(module, (x,), path, installation.target_of(installation.library()).name)
     with torch.cuda.stream(torch.cuda.Stream()):
         actual = Engine(build_engine(path))(x.cuda()).cpu()
     torch.testing.assert_close(actual, module(x))

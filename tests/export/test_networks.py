@@ -6,7 +6,8 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from pano_kernels.export import build_engine, check_onnx, to_onnx, tracing
+from pano_kernels.export import build_engine, check_onnx, to_onnx
+from pano_kernels.export.onnx import tracing
 from pano_kernels.geometry import Cylinder, Stitcher
 from pano_models import list_models, load_model
 from pano_models.deployment import Pipeline

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import pano_kernels as pk
-from pano_kernels.export import int8, to_onnx
+from pano_kernels.export import to_onnx
+from pano_kernels.export.onnx import int8
 from support import lively
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 from pano_models import demo, load_model, pictures
 from support import published
 

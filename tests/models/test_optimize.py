@@ -11,10 +11,10 @@ from torch import nn
 
 import pano_kernels as pk
 from pano_kernels.nn import fused
-from pano_kernels.ops import buffers
+from pano_kernels.ops._core import buffers
 from pano_kernels.ops.fused import has_bfloat16
 from pano_models import Classes, Heads, Segmenter, load_model, optimize
-from pano_models.optimizing import simplified
+from pano_models.optimization import simplified
 from support import lively, published
 from support.small_network import Small
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pano_kernels as pk
-from pano_kernels.ops import backends, native
+from pano_kernels.ops._core import backends, native
 from pano_kernels.ops.attention import portable_backend
 from pano_kernels.ops.deform import portable_backend as portable_deform
 from support import compare

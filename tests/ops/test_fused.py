@@ -11,7 +11,7 @@ from torch import nn
 
 import pano_kernels as pk
 from pano_kernels.nn import fused
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 from pano_kernels.ops.deform import cpu_backend
 from pano_kernels.ops.fused import has_bfloat16
 from support import lively

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import pano_kernels as pk
-from pano_kernels.ops.native import INTEGER_DTYPES
+from pano_kernels.ops._core.native import INTEGER_DTYPES
 from support import compare
 from support.resample import Remap
 

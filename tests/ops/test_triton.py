@@ -3,7 +3,7 @@
 import pytest
 
 pytest.importorskip("triton")
-from pano_kernels.ops import triton_launch
+from pano_kernels.ops._core import triton_launch
 from support import compare, triton_offline
 from support.attention import Channel, Fast, Position
 from support.deform import Conv, mlp

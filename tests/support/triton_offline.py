@@ -10,7 +10,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pano_kernels.ops.triton_launch import Kernel
+from pano_kernels.ops._core.triton_launch import Kernel
 
 
 class Launch(NamedTuple):

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import pano_kernels as pk
-from pano_kernels.ops import backends, triton_launch
+from pano_kernels.ops._core import backends, triton_launch
 from support import compare, triton_offline
 from support.attention import Channel, Fast, Position
 from support.deform import Conv, mlp

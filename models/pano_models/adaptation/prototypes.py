@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.nn.units import resize
-from pano_kernels.ops.tensors import without_autocast
+from pano_kernels.ops._core.tensors import without_autocast
 from pano_models.data import Dataset
 from pano_models.evaluation.predicting import evaluating, whole_pictures
 from pano_models.labels import VOID

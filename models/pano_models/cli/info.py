@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 import pano_kernels as pk
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 
 _PASCAL_ADVICE = (
     "Pascal needs torch 2.14 or older in its cu126 build, CUDA 12.9 or older to build the kernels, "

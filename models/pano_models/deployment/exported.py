@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels import export
-from pano_kernels.export import building, graphs
+from pano_kernels.export.onnx import graphs
 from pano_kernels.export.ports import Runner
+from pano_kernels.export.tensorrt import builder
 from pano_models.networks.segmenter import METADATA_KEY, Coarse, Segmenter
 from pano_models.weights import own_format, reading
 
@@ -24,7 +25,7 @@ def _engine_metadata(path: Path, engine: export.Engine) -> dict[str, str]:
     source = path.with_suffix(".onnx")
     if not source.exists():
         raise ValueError(f"{path} needs {source.name} beside it, which names its classes")
-    if engine.name.startswith(building.NAME_PREFIX) and engine.name != building.engine_name(source):
+    if engine.name.startswith(builder.NAME_PREFIX) and engine.name != builder.engine_name(source):
         raise ValueError(f"{path} was built from another {source.name}; build it again")
     return graphs.metadata(graphs.read(source))
 

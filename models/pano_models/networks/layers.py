@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pano_kernels.ops import backends
+from pano_kernels.ops._core import backends
 
 
 def recomputed(x: Tensor, *layers: nn.Module) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import pano_kernels as pk
 from pano_kernels.nn.units import resize
-from pano_kernels.ops.tensors import memory_format
+from pano_kernels.ops._core.tensors import memory_format
 from pano_models.labels import VOID, Classes
 
 METADATA_KEY = "pano_kernels"

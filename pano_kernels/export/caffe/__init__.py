@@ -11,11 +11,11 @@ import torch
 from google.protobuf import text_format
 from torch import Tensor, fx, nn
 
-from pano_kernels.export import graphs, tracing
 from pano_kernels.export.agreement import Agreement, compare
-from pano_kernels.export.caffe.composing import COMPOSED, Unsupported
+from pano_kernels.export.caffe.composition import COMPOSED, Unsupported
 from pano_kernels.export.caffe.layers import Blob, Layers
 from pano_kernels.export.caffe.schema import PRODUCT
+from pano_kernels.export.onnx import graphs, tracing
 from pano_kernels.files import atomic_write
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 from pano_kernels.ops.attention import summaries
 
 _FEWEST_PIXELS_A_PART = 256

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core.registration import Gemm, Op
+from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.attention import reference
-from pano_kernels.ops.registration import Gemm, Op
-from pano_kernels.ops.tracing import fx_leaf
 
 # Kernels number pixels and channels in 32 bits.
 MAX_PIXELS = 2**30

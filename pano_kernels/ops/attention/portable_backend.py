@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
 from pano_kernels.ops.attention import summaries
 from pano_kernels.ops.attention.reference import SHORTEST_NORM, as_tokens
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
 
 SHORTEST_NORM = 1e-12
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import triton_launch
+from pano_kernels.ops._core import triton_launch
+from pano_kernels.ops._core.triton_launch import blocks_of, strides
 from pano_kernels.ops.attention import summaries, triton_tuning
 from pano_kernels.ops.attention.triton_tuning import Heads, Matrix
-from pano_kernels.ops.triton_launch import blocks_of, strides
 
 _LARGE_TILE = 128
 _FEWEST_PIXELS_A_PART = 128

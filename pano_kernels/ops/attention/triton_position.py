@@ -9,8 +9,8 @@ into `parts`, whose results the caller adds. Logarithms are to base 2.
 import triton
 import triton.language as tl
 
+from pano_kernels.ops._core.triton_launch import product
 from pano_kernels.ops.attention.triton_tiles import read, share_of, tile, write
-from pano_kernels.ops.triton_launch import product
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 

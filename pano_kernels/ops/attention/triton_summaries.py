@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from pano_kernels.ops._core.triton_launch import product, widen
 from pano_kernels.ops.attention import reference
 from pano_kernels.ops.attention.triton_tiles import read, share_of, write
-from pano_kernels.ops.triton_launch import product, widen
 
 _SHORTEST_NORM = tl.constexpr(reference.SHORTEST_NORM)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pano_kernels.ops.triton_launch import widen
+from pano_kernels.ops._core.triton_launch import widen
 
 
 @triton.jit

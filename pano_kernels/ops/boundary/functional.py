@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core.registration import Op, native_kernels
+from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.boundary import reference
-from pano_kernels.ops.registration import Op, native_kernels
-from pano_kernels.ops.tracing import fx_leaf
 
 MAX_PIXELS = 2**15  # The table then takes 4 GB.
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 
 
 class _Boundary(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
 
 
 def boundary_strength(boundary: Tensor) -> Tensor:

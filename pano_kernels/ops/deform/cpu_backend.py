@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 from pano_kernels.ops.deform.geometry import Gradients, describe
 
 # The most input that the forward pass repacks at once.

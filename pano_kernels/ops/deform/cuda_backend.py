@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 from pano_kernels.ops.deform import packing, shared_gradients
 from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 

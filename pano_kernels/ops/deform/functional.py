@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core.registration import Gemm, Op
+from pano_kernels.ops._core.tensors import IntPair, as_pair
+from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.deform import reference
 from pano_kernels.ops.deform.geometry import check_shapes
-from pano_kernels.ops.registration import Gemm, Op
-from pano_kernels.ops.tensors import IntPair, as_pair
-from pano_kernels.ops.tracing import fx_leaf
 
 
 def _allocate(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> tuple[Tensor]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
 from pano_kernels.ops.deform.geometry import Geometry
 
 # copy(target, source, segments) between dense maps, cutting or zero-padding each segment.

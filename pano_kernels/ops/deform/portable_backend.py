@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import sampling, tensors
+from pano_kernels.ops._core import sampling, tensors
 from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 from pano_kernels.ops.deform.reference import tap_positions
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import backends, sampling, tensors
+from pano_kernels.ops._core import backends, sampling, tensors
 from pano_kernels.ops.deform.geometry import Geometry, describe
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import triton_launch
+from pano_kernels.ops._core import triton_launch
+from pano_kernels.ops._core.triton_copy import copy_channels
 from pano_kernels.ops.deform import packing, shared_gradients, triton_tuning
 from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 from pano_kernels.ops.deform.triton_tuning import Layer
-from pano_kernels.ops.triton_copy import copy_channels
 
 _SMALL_PIXELS = 16384
 _WEIGHT_PROGRAMS_PER_MULTIPROCESSOR = 4

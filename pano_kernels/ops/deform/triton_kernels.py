@@ -8,6 +8,7 @@ DEPTH is its slots times its lanes.
 import triton
 import triton.language as tl
 
+from pano_kernels.ops._core.triton_launch import opaque, product, widen
 from pano_kernels.ops.deform.triton_sampling import (
     address,
     as_tile,
@@ -22,7 +23,6 @@ from pano_kernels.ops.deform.triton_sampling import (
     tile_pixels,
     tile_samples,
 )
-from pano_kernels.ops.triton_launch import opaque, product, widen
 
 _SIZES = ["batch", "height", "width", "out_height"]
 

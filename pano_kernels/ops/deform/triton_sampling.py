@@ -12,8 +12,8 @@ same thread. On two axes it passes every address through shared memory.
 import triton
 import triton.language as tl
 
-from pano_kernels.ops import sampling
-from pano_kernels.ops.triton_launch import enter_product, opaque, widen
+from pano_kernels.ops._core import sampling
+from pano_kernels.ops._core.triton_launch import enter_product, opaque, widen
 
 _FAR = tl.constexpr(sampling.FAR)
 

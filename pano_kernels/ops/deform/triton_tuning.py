@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pano_kernels.ops._core.triton_launch import Config, Kernel, blocks_of, covering
 from pano_kernels.ops.deform import triton_kernels
-from pano_kernels.ops.triton_launch import Config, Kernel, blocks_of, covering
 
 
 class Layer(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pano_kernels.ops import backends, native
+from pano_kernels.ops._core import backends, native
 
 
 def takes(*maps: object) -> bool:

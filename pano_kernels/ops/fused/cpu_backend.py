@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import buffers, native
+from pano_kernels.ops._core import buffers, native
 from pano_kernels.ops.deform import cpu_backend as deform_backend
 from pano_kernels.ops.deform.geometry import Geometry
 from pano_kernels.ops.fused.packing import Layer, Phase

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import backends, fused, native
+from pano_kernels.ops import fused
+from pano_kernels.ops._core import backends, native
 
 PANEL, VECTOR = 64, 16  # floats; every instruction set's own sizes divide these
 DIRECT, DOWN, ACROSS = range(3)

@@ -5,10 +5,10 @@ import numbers
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native, pictures, tensors
-from pano_kernels.ops.registration import Op, native_kernels
+from pano_kernels.ops._core import images, native, tensors
+from pano_kernels.ops._core.registration import Op, native_kernels
+from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.remap import reference
-from pano_kernels.ops.tracing import fx_leaf
 
 
 def _check_fill(op: str, fill: float, dtype: torch.dtype) -> None:
@@ -20,8 +20,8 @@ def _check_fill(op: str, fill: float, dtype: torch.dtype) -> None:
 
 
 def _check(op: str, image: Tensor, coords: Tensor, nearest: bool, fill: float, wrap: bool) -> None:
-    pictures.check(op, "image", image, (*tensors.FLOAT_DTYPES, *native.INTEGER_DTYPES))
-    if not nearest and image.dtype not in pictures.BLENDED_DTYPES:
+    images.check(op, "image", image, (*tensors.FLOAT_DTYPES, *native.INTEGER_DTYPES))
+    if not nearest and image.dtype not in images.BLENDED_DTYPES:
         raise TypeError(
             f"{op}: image is {image.dtype}, which cannot be blended; "
             'use mode="nearest" for labels, or convert it to float'

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native, pictures, tensors
+from pano_kernels.ops._core import images, native, tensors
 
 
 @functools.lru_cache(64)
@@ -24,7 +24,7 @@ def _remap(
     """Remap of csrc/common/resample.h."""
     pixels = coords.shape[1] * coords.shape[2]
     return (
-        pictures.described(image),
+        images.described(image),
         coords.data_ptr(),
         2 * pixels * (len(coords) > 1),
         len(image),
@@ -42,10 +42,10 @@ class _Remap(NamedTuple):
     adds: bool  # whether the kernel adds to the image's gradient, rather than writing it
 
     def forward(self, output: Tensor, image: Tensor, coords: Tensor, *options: Any) -> None:
-        image = pictures.arranged(image, tensors.memory_format(image))
+        image = images.arranged(image, tensors.memory_format(image))
         coords = coords.float().contiguous()
         self.run(
-            "remap_forward", [output], _remap(image, coords, *options), pictures.by_pixel(output)
+            "remap_forward", [output], _remap(image, coords, *options), images.by_pixel(output)
         )
 
     def backward(
@@ -62,20 +62,20 @@ class _Remap(NamedTuple):
         coords = coords.float().contiguous()
         to_image = to_coords = None
         if gradients[0] is not None:
-            to_image = pictures.sums_for(gradients[0], layout, self.adds)
+            to_image = images.sums_for(gradients[0], layout, self.adds)
         if gradients[1] is not None and nearest:
             gradients[1].zero_()
         elif gradients[1] is not None:
-            to_coords = pictures.sums_for(gradients[1], torch.contiguous_format, False)
-            image = pictures.arranged(image.float(), layout)
+            to_coords = images.sums_for(gradients[1], torch.contiguous_format, False)
+            image = images.arranged(image.float(), layout)
         self.run(
             "remap_backward",
             [to_image, to_coords, upstream],
             _remap(image, coords, nearest, *options),
-            pictures.by_pixel(upstream),
+            images.by_pixel(upstream),
             (native.view(to_image), native.address(to_coords)),
         )
-        pictures.store_sums(gradients, (to_image, to_coords))
+        images.store_sums(gradients, (to_image, to_coords))
 
 
 cpu_remap, cuda_remap = _Remap(native.run_on_cpu, False), _Remap(native.run_on_gpu, True)

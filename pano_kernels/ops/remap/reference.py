@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import pictures, sampling, tensors
+from pano_kernels.ops._core import images, sampling, tensors
 
 
 def _nearest(image: Tensor, y: Tensor, x: Tensor, fill: float, wrap: bool) -> Tensor:
@@ -26,7 +26,7 @@ def _bilinear(image: Tensor, y: Tensor, x: Tensor, fill: float, wrap: bool) -> T
         outside = torch.stack([weight * ~inside for _, weight, inside in corners]).sum(0)
         finite = abs(fill) < math.inf
         values = values + outside * fill if finite else values.masked_fill(outside > 0, fill)
-    return pictures.rounded_to(values, image.dtype)
+    return images.rounded_to(values, image.dtype)
 
 
 def remap(image: Tensor, coords: Tensor, nearest: bool, fill: float, wrap: bool) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import pictures, tensors
-from pano_kernels.ops.registration import Op, native_kernels
+from pano_kernels.ops._core import images, tensors
+from pano_kernels.ops._core.registration import Op, native_kernels
 from pano_kernels.ops.stitch import reference
 from pano_kernels.ops.stitch.table import Table
 
@@ -26,7 +26,7 @@ def _check_frames(
         raise ValueError(f"{op}: needs {table.camera_count} frames, got {len(frames)}")
     for index, frame in enumerate(frames):
         name = f"frames[{index}]"
-        pictures.check(op, name, frame, dtypes)
+        images.check(op, name, frame, dtypes)
         if frame.device != table.samples.device:
             raise ValueError(
                 f"{op}: {name} is on {frame.device}, but the stitcher is on "
@@ -42,7 +42,7 @@ def _check_frames(
 def _check(
     op: str, frames: Sequence[Tensor], gains: Tensor | None, affine: Tensor | None, *table: Any
 ) -> None:
-    _check_frames(op, frames, Table(*table), pictures.BLENDED_DTYPES)
+    _check_frames(op, frames, Table(*table), images.BLENDED_DTYPES)
     batch, channels = frames[0].shape[:2]
     for name, value, shape in (
         ("gains", gains, (batch, len(frames))),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native, pictures, tensors
+from pano_kernels.ops._core import images, native, tensors
 from pano_kernels.ops.stitch.table import Table
 
 
@@ -29,16 +29,16 @@ class _Stitch(NamedTuple):
         arrays = [each.contiguous() for each in table[:3]]
         pixels = table.size[0] * table.size[1]
         stitch = (
-            tuple(map(pictures.described, frames)),
+            tuple(map(images.described, frames)),
             (*map(native.address, arrays), table.samples.shape[1], pixels, table.wrap),
             *output.shape[:2],
             *map(native.address, factors),
         )
-        self.run(kernel, results, stitch, *extra, pictures.by_pixel(output))
+        self.run(kernel, results, stitch, *extra, images.by_pixel(output))
 
     def forward(self, output: Tensor, frames: Sequence[Tensor], *options: Any) -> None:
         layout = tensors.memory_format(frames[0])
-        frames = [pictures.arranged(frame, layout) for frame in frames]
+        frames = [images.arranged(frame, layout) for frame in frames]
         self.call("stitch_forward", [output], output, frames, options)
 
     def backward(
@@ -51,18 +51,17 @@ class _Stitch(NamedTuple):
         layout = tensors.memory_format(frames[0])
         upstream = upstream.float().contiguous(memory_format=layout)
         sums = [
-            None if each is None else pictures.sums_for(each, layout, self.adds)
-            for each in gradients
+            None if each is None else images.sums_for(each, layout, self.adds) for each in gradients
         ]
         self.call("stitch_backward", sums, upstream, sums, options)
-        pictures.store_sums(gradients, sums)
+        images.store_sums(gradients, sums)
 
 
 class _Labels(NamedTuple):
     stitch: _Stitch
 
     def forward(self, labels: Tensor, maps: Sequence[Tensor], unseen: int, *table: Any) -> None:
-        maps = [pictures.arranged(each, torch.contiguous_format) for each in maps]
+        maps = [images.arranged(each, torch.contiguous_format) for each in maps]
         self.stitch.call(
             "stitch_labels", [labels], labels[:, None], maps, (None, None, *table), unseen
         )

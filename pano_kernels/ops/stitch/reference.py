@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import pictures, sampling, tensors
+from pano_kernels.ops._core import images, sampling, tensors
 from pano_kernels.ops.stitch.table import RUN, Table, as_picture
 
 
@@ -54,7 +54,7 @@ def finished(runs: Tensor, like: Tensor, affine: Tensor | None, size: Sequence[i
     """The result, from the sums [B, C, runs, RUN]."""
     output = as_picture(runs, size)
     if affine is None:
-        output = pictures.rounded_to(output, like.dtype)
+        output = images.rounded_to(output, like.dtype)
     else:
         output = output * affine[0, :, None, None] + affine[1, :, None, None]
     return output.contiguous(memory_format=tensors.memory_format(like))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 
 RUN = 32
 MAX_CAMERAS = 32

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pano_kernels.ops import sampling, tensors
+from pano_kernels.ops._core import sampling, tensors
 from pano_kernels.ops.stitch import reference
 from pano_kernels.ops.stitch.table import RUN, Table
 

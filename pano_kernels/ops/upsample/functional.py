@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import tensors
-from pano_kernels.ops.registration import Op, native_kernels
-from pano_kernels.ops.tracing import fx_leaf
+from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core.registration import Op, native_kernels
+from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.upsample import reference
 
 # Source positions are float32, as in torch, and hold whole numbers well past this.

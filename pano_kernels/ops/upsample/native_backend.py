@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 
 
 def _resize(logits: Tensor, size: Sequence[int], align_corners: bool) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import tensors
+from pano_kernels.ops._core import tensors
 
 # Stands for -inf, which a weight of zero would turn into NaN: so a class can be masked out.
 LOWEST_LOGIT = -1e38

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pano_kernels.export import graphs
+from pano_kernels.export.onnx import graphs
 from pano_kernels.export.stitch_file import MAGIC
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pano_kernels import export
-from pano_kernels.export import building, installed, targets
+from pano_kernels.export import targets
+from pano_kernels.export.tensorrt import builder, installation
 from pano_models import Segmenter
 from pano_models.cli.export.destination import prepare
 from pano_models.cli.export.source import Source
@@ -15,20 +16,22 @@ from pano_models.cli.options import ExportOptions
 from pano_models.deployment import Logits, Pipeline
 from pano_models.evaluation import scores
 from pano_models.labels import VOID
-from pano_models.optimizing import simplified
+from pano_models.optimization import simplified
 from pano_models.progress import track
 
 
 def _engine_obstacle(target: targets.Target) -> str | None:
     try:
-        trt = installed.library()
-        if installed.target_of(trt).name != target.name:
+        trt = installation.library()
+        if installation.target_of(trt).name != target.name:
             return f"{target.name} needs TensorRT {target.tensorrt}"
-    except installed.Unusable as error:
+    except installation.Unusable as error:
         return str(error)
     except ImportError:
         return "TensorRT is not installed"
-    return None if trt.__name__ == installed.RTX or torch.cuda.is_available() else "there is no GPU"
+    return (
+        None if trt.__name__ == installation.RTX or torch.cuda.is_available() else "there is no GPU"
+    )
 
 
 def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) -> None:
@@ -115,9 +118,9 @@ def _build_or_explain(options: ExportOptions, target: targets.Target) -> None:
     if obstacle is None:
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as limits:
             built = export.build_engine(out)
-        described = installed.describe(installed.library())
+        described = installation.describe(installation.library())
         print(f"Built {built}, with {described}.", *(each.message for each in limits))
         return
     stale = f" {engine} is now out of date." if engine.exists() else ""
     print(f"No engine was built, since {obstacle}.{stale} On the target, run:")
-    print(f"  {building.trtexec_line(out, target, options.precision)}")
+    print(f"  {builder.trtexec_line(out, target, options.precision)}")

@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 
 from pano_kernels import export
-from pano_kernels.export import building, caffe, graphs, targets
+from pano_kernels.export import caffe, targets
+from pano_kernels.export.onnx import graphs
 from pano_kernels.export.ports import Port
+from pano_kernels.export.tensorrt import builder
 from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Camera, Stitcher
 from pano_models import Segmenter
@@ -54,5 +56,5 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         else "The layers (OpenCV 4 would read the files too)"
     )
     print(f"{reader} against PyTorch:\n  {agreement}")
-    line = building.trtexec_line(description, targets.named("drive-px2"), "float32")
+    line = builder.trtexec_line(description, targets.named("drive-px2"), "float32")
     print(f"On the board, this builds and times the engine:\n  {line}")

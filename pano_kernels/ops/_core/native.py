@@ -23,7 +23,7 @@ _DTYPE_CODES = {
     **{dtype: len(DTYPES) - 1 + dtype.itemsize.bit_length() for dtype in INTEGER_DTYPES},
 }
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _BUILD_RECORD = _PACKAGE / "_build.json"
 
 UNBUILT = (

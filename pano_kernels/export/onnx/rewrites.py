@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pano_kernels.ops.tensors import IntPair, as_pair
+from pano_kernels.ops._core.tensors import IntPair, as_pair
 
 
 def halves(

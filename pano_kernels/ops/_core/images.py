@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import native, sampling, tensors
+from pano_kernels.ops._core import native, sampling, tensors
 
 BLENDED_DTYPES = (*tensors.FLOAT_DTYPES, torch.uint8)
 MAX_SIDE = int(sampling.FAR)

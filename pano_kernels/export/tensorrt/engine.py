@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pano_kernels.export import batch, installed
+from pano_kernels.export.onnx import batch
 from pano_kernels.export.ports import Port, Runner
+from pano_kernels.export.tensorrt import installation
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -28,10 +29,10 @@ class Engine(Runner):
     """
 
     def __init__(self, path: str | os.PathLike[str], device: torch.device | str = "cuda") -> None:
-        trt, plan = installed.library(), Path(path).read_bytes()
+        trt, plan = installation.library(), Path(path).read_bytes()
         if not torch.cuda.is_available() or torch.device(device).type != "cuda":
             raise ValueError(f"{path} is an engine, which needs a GPU; an ONNX file runs without")
-        self._log = installed.logger(trt)
+        self._log = installation.logger(trt)
         self._log.take()
         with torch.cuda.device(device):
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -39,7 +40,7 @@ class Engine(Runner):
             self._engine = engine = self._runtime.deserialize_cuda_engine(plan)
             if engine is None:
                 raise ValueError(
-                    f"{path} does not load with {installed.describe(trt)}. An engine suits only "
+                    f"{path} does not load with {installation.describe(trt)}. An engine suits only "
                     "the kind of GPU and the release that built it; build it here from its ONNX "
                     f"file. TensorRT says: {self._log.take()}"
                 )

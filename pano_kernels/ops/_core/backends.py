@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pano_kernels.ops import native
+from pano_kernels.ops._core import native
 
 AUTO = "auto"
 BACKENDS = ("triton", "cuda", "cpu", "reference")

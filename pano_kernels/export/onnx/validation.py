@@ -8,7 +8,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from pano_kernels.export import batch, graphs, targets
+from pano_kernels.export import targets
+from pano_kernels.export.onnx import batch, graphs
 
 _KINDS = {
     ir.DataType.FLOAT: "F",

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import backends
+from pano_kernels.ops._core import backends
 
 # float32 holds no fractions from here on. Such an offset samples zero, even across the seam.
 FAR = 2.0**23

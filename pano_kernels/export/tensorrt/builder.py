@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from pano_kernels.export import batch, checking, graphs, installed, session, targets
+from pano_kernels.export import targets
+from pano_kernels.export.onnx import batch, graphs, session, validation
+from pano_kernels.export.tensorrt import installation
 from pano_kernels.files import atomic_write
 
 NAME_PREFIX = f"{graphs.PRODUCER} "
@@ -34,7 +36,7 @@ def trtexec_line(path: Path, target: targets.Target, precision: str) -> str:
 
 def _build_with_rtx(trt: Any, builder: Any, network: Any, config: Any) -> Any:
     """Its own choice of chips leaves Turing out. Without a GPU, the target may be any chip."""
-    known, log = trt.ComputeCapability, installed.logger(trt)
+    known, log = trt.ComputeCapability, installation.logger(trt)
 
     def build_for(chips: list[Any]) -> Any:
         config.num_compute_capabilities = len(chips)
@@ -70,13 +72,13 @@ def build_engine(
     `path` is the ONNX file's, ending in .engine, unless given. `timing_cache` is a file that makes
     later builds quicker; by default the engine's, ending in .timings.
     """
-    trt, source = installed.library(), Path(onnx_path)
+    trt, source = installation.library(), Path(onnx_path)
     path = source.with_suffix(".engine") if path is None else Path(path)
     timings = path.with_suffix(".timings") if timing_cache is None else Path(timing_cache)
     if len({each.resolve() for each in (source, path, timings)}) < 3:
         raise ValueError("the ONNX file, the engine and the timing cache need a path each")
-    model, target, log = graphs.read(source), installed.target_of(trt), installed.logger(trt)
-    checking.check(model, target, str(source))
+    model, target, log = graphs.read(source), installation.target_of(trt), installation.logger(trt)
+    validation.check(model, target, str(source))
 
     log.take()
     builder = trt.Builder(log)
@@ -105,12 +107,12 @@ def build_engine(
         cache = config.create_timing_cache(stored)
         if cache is not None and config.set_timing_cache(cache, False):
             break
-    if trt.__name__ == installed.RTX:
+    if trt.__name__ == installation.RTX:
         plan = _build_with_rtx(trt, builder, network, config)
     else:
         plan = builder.build_serialized_network(network, config)
     if plan is None:
-        raise ValueError(f"{installed.describe(trt)} cannot build {source}: {log.take()}")
+        raise ValueError(f"{installation.describe(trt)} cannot build {source}: {log.take()}")
     for target_path, content in ((path, plan), (timings, cache and cache.serialize())):
         if content is not None:
             with atomic_write(target_path) as temporary:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pano_kernels.ops.triton_launch import Config, Kernel
+from pano_kernels.ops._core.triton_launch import Config, Kernel
 
 
 class Channels(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 import pano_kernels as pk
 from pano_kernels.nn.fused import batch_norm_affine
 from pano_kernels.nn.units import resize
-from pano_models.optimizing.graph import (
+from pano_models.optimization.graph import (
     Graph,
     is_depthwise,
     is_pointwise,

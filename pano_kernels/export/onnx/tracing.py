@@ -11,10 +11,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from pano_kernels.export import batch
-from pano_kernels.export.rewrites import Rewrites
+from pano_kernels.export.onnx import batch
+from pano_kernels.export.onnx.rewrites import Rewrites
 from pano_kernels.geometry import Stitcher
-from pano_kernels.ops import backends
+from pano_kernels.ops._core import backends
 from pano_kernels.ops.stitch import Taps
 
 OPSET = 18  # the oldest that torch's exporter really writes

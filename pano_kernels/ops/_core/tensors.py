@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pano_kernels.ops import buffers, native
+from pano_kernels.ops._core import buffers, native
 
 FLOAT_DTYPES = (*native.DTYPES, torch.float64)
 

@@ -11,8 +11,8 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from pano_kernels.export import graphs
-from pano_kernels.export.observing import Samples, observe
+from pano_kernels.export.onnx import graphs
+from pano_kernels.export.onnx.calibration import Samples, observe
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Unseen pictures may give values 32 times larger, and smaller ones lose digits below 2^-14.

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from torch import Tensor
 
-from pano_kernels.export.session import Session
+from pano_kernels.export.onnx.session import Session
 
 Samples = Iterable[list[Tensor]]
 

@@ -8,7 +8,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from pano_kernels.export import batch, graphs
+from pano_kernels.export.onnx import batch, graphs
 from pano_kernels.export.ports import Port, Runner
 from pano_kernels.extras import needing
 

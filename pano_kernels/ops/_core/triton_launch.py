@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pano_kernels.ops import backends
+from pano_kernels.ops._core import backends
 
 _INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
 _MOST_REMEMBERED_LAUNCHES = 8192

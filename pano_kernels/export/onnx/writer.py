@@ -11,9 +11,10 @@ from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 import pano_kernels
-from pano_kernels.export import checking, graphs, half, int8, lowering, targets, tracing
+from pano_kernels.export import targets
 from pano_kernels.export.agreement import Agreement, compare
-from pano_kernels.export.session import Session
+from pano_kernels.export.onnx import graphs, half, int8, lowering, tracing, validation
+from pano_kernels.export.onnx.session import Session
 from pano_kernels.extras import needing
 from pano_kernels.files import atomic_write
 
@@ -129,7 +130,7 @@ def to_onnx(
     choosing = [_chooses(each) for each in model.graph.outputs]
 
     def verified(precision: str) -> list[Agreement]:
-        checking.check(proto := _tidy(model), chosen, type(module).__name__)
+        validation.check(proto := _tidy(model), chosen, type(module).__name__)
         session, found = Session(proto), []
         for example, wanted in zip(examples, expected):
             for name, chooses, *pair in zip(output_ports, choosing, session.run(example), wanted):
@@ -151,5 +152,5 @@ def to_onnx(
     )
     with atomic_write(path) as temporary:
         temporary.write_bytes(_tidy(model).SerializeToString())
-        checking.check_onnx(temporary, target)
+        validation.check_onnx(temporary, target)
     return agreements

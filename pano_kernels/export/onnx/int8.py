@@ -11,8 +11,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pano_kernels.export import graphs
-from pano_kernels.export.observing import Samples, observe
+from pano_kernels.export.onnx import graphs
+from pano_kernels.export.onnx.calibration import Samples, observe
 
 Floats = npt.NDArray[np.float32]
 

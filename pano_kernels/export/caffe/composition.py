@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.export.caffe.layers import Blob, Layers, Pair
-from pano_kernels.export.rewrites import halves
-from pano_kernels.ops.tensors import as_pair
+from pano_kernels.export.onnx.rewrites import halves
+from pano_kernels.ops._core.tensors import as_pair
 
 _STEEP = 1e30  # takes any difference between two of a network's values past 1
 

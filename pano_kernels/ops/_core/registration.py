@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pano_kernels.ops import backends, flops, tensors
+from pano_kernels.ops._core import backends, flops, tensors
 
 _library = torch.library.Library("pano_kernels", "DEF")
 

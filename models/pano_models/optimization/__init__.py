@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 
 from pano_kernels import use_backend
-from pano_kernels.ops import buffers, fused
+from pano_kernels.ops import fused
+from pano_kernels.ops._core import buffers
 from pano_models.networks.segmenter import Segmenter, check_finite
-from pano_models.optimizing import algebra, fusing
-from pano_models.optimizing.graph import Graph
-from pano_models.optimizing.replay import Replay
+from pano_models.optimization import algebra, fusing
+from pano_models.optimization.graph import Graph
+from pano_models.optimization.replay import Replay
 
 _CPU_DTYPES = (torch.float32, torch.bfloat16)
 _PROBE_SIZE = (40, 56)

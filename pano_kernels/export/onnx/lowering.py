@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pano_kernels.export import graphs
+from pano_kernels.export.onnx import graphs
 from pano_kernels.export.targets import Target
 
 FLOAT, UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8

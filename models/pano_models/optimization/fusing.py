@@ -11,7 +11,7 @@ from pano_kernels.nn import fused
 from pano_kernels.nn.deform import PredictingLayer
 from pano_kernels.nn.units import resize
 from pano_models.networks.mit import ChannelNorm, attend
-from pano_models.optimizing.graph import (
+from pano_models.optimization.graph import (
     Graph,
     is_depthwise,
     is_plain,

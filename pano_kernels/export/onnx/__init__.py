@@ -1,0 +1,1 @@
+"""ONNX files that TensorRT takes: tracing, lowering, precisions and validation."""

@@ -1,0 +1,1 @@
+"""What every op shares: registration, backends, buffers, native loading and Triton launches."""
