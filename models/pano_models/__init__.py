@@ -19,7 +19,7 @@ _HOMES = {
     "create_model": "catalogue",
     "list_models": "catalogue",
     "load_model": "weights.loading",
-    "optimize": "optimizing",
+    "optimize": "optimization",
     "save_model": "weights.own_format",
 }
 __all__ = [
