@@ -77,10 +77,11 @@ def test_the_demo_needs_only_python_3_15(run, tmp_path):
 def test_the_gpu_check_runs_uninstalled_on_a_gpu_hosts_python(run):
     run(python("3.12"), "-m", "venv", ".venv")
     host = "torch==2.11.*", "triton==3.6.*", "torchvision", "numpy<2.4", "safetensors", "pyyaml"
+    host += "pillow", "rich", "typer"
     tools = "pytest", "pytest-benchmark", "pytest-xdist", "ninja", "pybind11", "setuptools"
     run(".venv/bin/pip", "install", *host, *tools)
     run("make", "gpu-check", "ARGS=--rehearse --seconds 1500", TORCH_CUDA_ARCH_LIST="9.0")
     # The rehearsal leaves out what only a GPU runs, which must at least import.
     gpu_only = "tests/ops", "tests/models/test_networks.py", "tests/models/test_optimize.py"
-    for paths in (gpu_only, ["bench", "--ignore=bench/test_command.py"]):
+    for paths in (gpu_only, ["bench"]):
         run(".venv/bin/pytest", "-q", "--collect-only", *paths)
