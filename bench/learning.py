@@ -18,10 +18,10 @@ import yaml
 from PIL import Image
 
 from pano_kernels.geometry import Panoramic, Skew
-from pano_models import pictures
 from pano_models.data import open_dataset
 from pano_models.evaluation import Protocol, evaluate
-from pano_models.weights.loading import load_model
+from pano_models.io import images
+from pano_models.weights.loader import load_model
 
 SEEDS = (0, 1, 2)
 CAMVID_SIZE = (180, 240)
@@ -82,16 +82,16 @@ def split_camvid(camvid):
     for data, name, warp in copies:
         for index, sample in enumerate(data.samples):
             folder = Path(
-                "camvid", name or ("dusk" if sample.picture.name.startswith("0001TP") else "day")
+                "camvid", name or ("dusk" if sample.image.name.startswith("0001TP") else "day")
             )
-            picture, labels = data.read(index)
-            x, y = pictures.as_batch(picture), torch.tensor(labels)[None]
+            image, labels = data.read(index)
+            x, y = images.as_batch(image), torch.tensor(labels)[None]
             x, y = warp(x, y, generator=generator) if warp else (x, y)
-            for kind, image in (
-                ("images", pictures.as_picture(x)),
+            for kind, content in (
+                ("images", images.as_image(x)),
                 ("labels", Image.fromarray(y[0].numpy())),
             ):
-                pictures.write(image, folder / kind / f"{sample.picture.stem}.png")
+                images.write(content, folder / kind / f"{sample.image.stem}.png")
             (folder / "classes.yaml").write_text(yaml.safe_dump(list(data.classes)))
     Path("camvid/done").touch()
 

@@ -13,7 +13,8 @@ from PIL import Image
 
 from harness.measure import Run
 from pano_kernels.geometry import Cylinder
-from pano_models import create_model, optimize, pictures, save_model, videos
+from pano_models import create_model, optimize, save_model
+from pano_models.io import images, videos
 from pano_models.street import Street, render
 
 FRAMES = 12
@@ -34,7 +35,7 @@ def timed(benchmark, run, function):
 def street(tmp_path_factory):
     """400×2048 JPEGs with a sensor's noise, which makes them as slow to code as real ones."""
     folder, rng = tmp_path_factory.mktemp("street"), np.random.default_rng(0)
-    clean = pictures.as_picture(render(Street(0), Cylinder(1024, 200))[0][None]).resize((2048, 400))
+    clean = images.as_image(render(Street(0), Cylinder(1024, 200))[0][None]).resize((2048, 400))
     noisy = (np.asarray(clean) + rng.normal(0, 3, (400, 2048, 3))).clip(0, 255).astype(np.uint8)
     (folder / "folder").mkdir()
     with videos.writing(folder / "video.mp4", 10) as add:
@@ -61,7 +62,7 @@ def test_segment_once_loaded(benchmark, run, street, tmp_path):
     torch.manual_seed(0)
     model = optimize(create_model(name))
     if run.who == "model":
-        x = model.preprocessing(pictures.as_batch(Image.open(street / "folder" / "0.jpg")))
+        x = model.preprocessing(images.as_batch(Image.open(street / "folder" / "0.jpg")))
         return timed(benchmark, run, lambda: [model.predict(x).shape for _ in range(FRAMES)])
     words = [
         "segment",

@@ -22,15 +22,15 @@ for block in (*resnet.layer3, *resnet.layer4):
 encoder = list(resnet.children())[:-2]
 model = nn.Sequential(*encoder, pk.nn.PositionAttention(512), nn.Conv2d(512, 2, 1))
 
-pictures = torch.randn(2, 3, 128, 256)
+images = torch.randn(2, 3, 128, 256)
 truth = (torch.arange(128) >= 64).long()[:, None].expand(2, 128, 256)  # sky above, ground below
 optimiser = torch.optim.AdamW(model.parameters(), 3e-4)
 for step in range(8):
-    loss = pk.upsample_cross_entropy(model(pictures), truth)
+    loss = pk.upsample_cross_entropy(model(images), truth)
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
     print(f"step {step}: loss {loss.item():.3f}")
 
-labels = pk.upsample_argmax(model(pictures), (128, 256))
+labels = pk.upsample_argmax(model(images), (128, 256))
 print(f"{(labels == truth).float().mean():.0%} of the labels are right")

@@ -1,4 +1,4 @@
-"""Trains on pinhole pictures, adapts to panoramas, and exports. Needs the train and export extras.
+"""Trains on pinhole images, adapts to panoramas, and exports. Needs the train and export extras.
 
 The sizes are tiny, so that it takes about a minute. It writes into the current folder.
 """
@@ -27,9 +27,9 @@ adapt(
     steps=30,
 )
 
-pipeline = Pipeline(load_model("adapted/model.safetensors"))  # from a uint8 picture to labels
-picture = torch.randint(256, (1, 32, 160, 3), dtype=torch.uint8)
-to_onnx(pipeline, (picture,), "model.onnx", "gtx1080ti", output_names=["labels", None])
+pipeline = Pipeline(load_model("adapted/model.safetensors"))  # from a uint8 image to labels
+image = torch.randint(256, (1, 32, 160, 3), dtype=torch.uint8)
+to_onnx(pipeline, (image,), "model.onnx", "gtx1080ti", output_names=["labels", None])
 
 accuracy = evaluate(Exported("model.onnx"), open_dataset("street/panorama", "val")).whole[
     "pixel_accuracy"

@@ -53,25 +53,26 @@ def test_a_full_disk_leaves_each_kind_of_file_whole(run_python, tmp_path):
         import numpy, resource, signal
         from pathlib import Path
         from pano_kernels import export, geometry as g
-        from pano_models import create_model, pictures, save_model, videos
+        from pano_models.io import images, videos
+        from pano_models import create_model, save_model
         from pano_models.training.run_folder import Position, RunFolder
 
         model, conv, x = create_model("nano"), torch.nn.Conv2d(3, 9, 3), torch.randn(1, 3, 32, 32)
-        picture = pictures.as_picture(torch.randint(256, x.shape, dtype=torch.uint8))
+        image = images.as_image(torch.randint(256, x.shape, dtype=torch.uint8))
         camera = g.Camera.from_fov(32, 32, 90)
         stitcher = g.Stitcher(camera, camera, mean=[0] * 3, std=[1] * 3)
 
         def film(path):
             with videos.writing(path, 10) as add:
-                add(numpy.array(picture))
+                add(numpy.array(image))
 
         writers = {
             "m.safetensors": lambda path: save_model(model, path),
             "checkpoint.safetensors": lambda path: RunFolder(Path()).save(model, {}, Position()),
             "scores.json": lambda path: RunFolder(Path()).write_json(path.name, [0] * 99),
             "rig.json": g.Rig([camera]).save,
-            "a.png": lambda path: pictures.write(picture, path),
-            "a.jpg": lambda path: pictures.write(picture, path),
+            "a.png": lambda path: images.write(image, path),
+            "a.jpg": lambda path: images.write(image, path),
             "a.mp4": film,
             "m.onnx": lambda path: export.to_onnx(conv, (x,), path),
             "m.caffemodel": lambda path: export.to_caffe(conv, (x,), path),
@@ -135,17 +136,17 @@ def test_limits_refuse_within_a_gigabyte(run_python, tmp_path):
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    picture, weights = noise(tmp_path / "data/images/a.png", 8, 8), str(demo.WEIGHTS)
+    image, weights = noise(tmp_path / "data/images/a.png", 8, 8), str(demo.WEIGHTS)
     (tmp_path / "data/labels").mkdir()
     Image.new("L", (8, 8)).save(tmp_path / "data/labels/a.png")
     (tmp_path / "data/classes.yaml").write_text("[road]")
     stitch, train = (
-        f"stitch {picture} --out o.png --rig",
+        f"stitch {image} --out o.png --rig",
         "train --model nano --data data --steps 1 --out run",
     )
     cases = {
         f"segment vast.ppm --weights {weights} --out o": "limit",
-        f"segment {picture} --weights header.safetensors --out o": "damaged",
+        f"segment {image} --weights header.safetensors --out o": "damaged",
         f"{stitch} many.json": "1 to 32 cameras",
         f"{stitch} wide.json": "pixels",
         f"{stitch} long.json": "16 MB",
@@ -172,7 +173,7 @@ def test_limits_refuse_within_a_gigabyte(run_python, tmp_path):
         assert message in each, (line, each)
 
 
-def test_an_8192_by_4096_picture_needs_under_two_gigabytes(run_python, tmp_path):
+def test_an_8192_by_4096_image_needs_under_two_gigabytes(run_python, tmp_path):
     Image.new("RGB", (8192, 4096), "grey").save("large.jpg")
     code = f"""
     import pano_models.optimization

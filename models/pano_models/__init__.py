@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from pano_models.labels import Classes
     from pano_models.networks.segmenter import Heads, Preprocessing, Segmenter
     from pano_models.optimization import optimize
-    from pano_models.weights.loading import load_model
+    from pano_models.weights.loader import load_model
     from pano_models.weights.own_format import save_model
 
 _HOMES = {
@@ -18,7 +18,7 @@ _HOMES = {
     "Segmenter": "networks.segmenter",
     "create_model": "catalogue",
     "list_models": "catalogue",
-    "load_model": "weights.loading",
+    "load_model": "weights.loader",
     "optimize": "optimization",
     "save_model": "weights.own_format",
 }

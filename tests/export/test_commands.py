@@ -13,8 +13,9 @@ from PIL import Image
 from pano_kernels import export
 from pano_kernels.export.tensorrt import installation
 from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
-from pano_models import Classes, load_model, pictures, save_model
+from pano_models import Classes, load_model, save_model
 from pano_models.deployment import Exported
+from pano_models.io import images
 from pano_models.networks.segmenter import IMAGENET
 from pano_models.street import write
 from pano_models.street.scene import CLASSES
@@ -96,8 +97,7 @@ def test_a_rig_travels_in_the_file(pano, street, export_to, labels, path, trt):
         Stitcher(Rig.load(options[3]), Cylinder(160, 32)),
     )
     frames = [
-        pictures.as_batch(Image.open(rig / name / "00000.png"))
-        for name in ("front", "left", "right")
+        images.as_batch(Image.open(rig / name / "00000.png")) for name in ("front", "left", "right")
     ]
     x = model.preprocessing.normalise(stitcher([each.float() for each in frames]))
     assert (actual[0] == stitcher.mask(model.predict(x, wrap=True))[0].numpy()).mean() > 0.999

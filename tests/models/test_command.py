@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from pano_kernels.ops._core import native
-from pano_models import demo, load_model, pictures
+from pano_models import demo, load_model
+from pano_models.io import images
 from support import published
 
 RGB = np.random.default_rng(0).integers(256, size=(37, 50, 3), dtype=np.uint8)
@@ -48,7 +49,7 @@ def test_a_folder_with_awkward_names_twice(segment, tmp_path):
         put(tmp_path / name)
     put(tmp_path / "dot.bmp", RGB[:1, :1])
     (tmp_path / "._a.png").write_text("a resource fork")
-    (tmp_path / "notes.txt").write_text("no picture")
+    (tmp_path / "notes.txt").write_text("no image")
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
     for _ in range(2):
         assert segment(tmp_path)[0] == 0
@@ -56,7 +57,7 @@ def test_a_folder_with_awkward_names_twice(segment, tmp_path):
         assert results(tmp_path / "out/labels") == results(tmp_path / "out/overlays") == expected
 
 
-def test_unreadable_pictures_are_named_and_the_rest_done(segment, tmp_path):
+def test_unreadable_images_are_named_and_the_rest_done(segment, tmp_path):
     whole = put(tmp_path / "good.jpg").read_bytes()
     (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "[red]text.png").write_text("hello")
@@ -64,7 +65,7 @@ def test_unreadable_pictures_are_named_and_the_rest_done(segment, tmp_path):
     code, output = segment(*(tmp_path / name for name in names))
     assert code
     assert [name in output for name in names] == [True, True, True, False]
-    assert "3 of 4 pictures failed" in output
+    assert "3 of 4 images failed" in output
     assert results(tmp_path / "out") == ["labels/good.png", "overlays/good.png"]
 
 
@@ -76,7 +77,7 @@ def test_true_labels_are_never_overwritten(segment, tmp_path):
     assert (tmp_path / "labels/a.png").read_bytes() == truth
 
 
-def test_a_large_picture_is_shrunk_for_the_network_only(segment, tmp_path):
+def test_a_large_image_is_shrunk_for_the_network_only(segment, tmp_path):
     large = Image.fromarray(RGB).resize((200, 148))
     put(tmp_path / "in/large.png", np.asarray(large))
     put(tmp_path / "in/small.png", np.asarray(large.resize((50, 37), Image.Resampling.BICUBIC)))
@@ -90,19 +91,19 @@ def test_a_large_picture_is_shrunk_for_the_network_only(segment, tmp_path):
 
 def test_refusals(pano, segment, tmp_path):
     (tmp_path / "empty").mkdir()
-    picture, out = put(tmp_path / "a.png"), tmp_path / "out"
+    image, out = put(tmp_path / "a.png"), tmp_path / "out"
     for (code, output), message in (
-        (pano("segment", picture, "--out", out), "weights"),
-        (pano("segment", picture, "--out", out, "--weights", picture), "cannot load"),
-        (segment(tmp_path / "empty"), "no pictures in"),
-        (segment(picture, "--device", "cuda:99"), "torch sees"),
+        (pano("segment", image, "--out", out), "weights"),
+        (pano("segment", image, "--out", out, "--weights", image), "cannot load"),
+        (segment(tmp_path / "empty"), "no images in"),
+        (segment(image, "--device", "cuda:99"), "torch sees"),
     ):
         assert code
         assert message in output
     assert not out.exists()
 
 
-def test_pictures_as_people_have_them(tmp_path):
+def test_images_as_people_have_them(tmp_path):
     grey, exif = RGB[..., 0], Image.Exif()
     exif[0x0112] = 6  # turn a quarter clockwise
     grey_rgb, palette = np.stack([grey] * 3, 2), Image.fromarray(RGB // 128 * 255).quantize()
@@ -116,16 +117,16 @@ def test_pictures_as_people_have_them(tmp_path):
         (put(tmp_path / "misnamed.jpg", format="PNG"), RGB),
         (tmp_path / "palette.png", RGB // 128 * 255),
     ):
-        assert np.array_equal(pictures.read_rgb(path), expected), path.name
+        assert np.array_equal(images.read_rgb(path), expected), path.name
     with pytest.raises(ValueError, match="no agreed white"):
-        pictures.read_rgb(put(tmp_path / "float.tif", grey.astype(np.float32)))
+        images.read_rgb(put(tmp_path / "float.tif", grey.astype(np.float32)))
 
 
 @pytest.mark.parametrize("side", [12_000, 60_000])
-def test_oversized_pictures_are_refused_unread(side, tmp_path):
+def test_oversized_images_are_refused_unread(side, tmp_path):
     (tmp_path / "huge.ppm").write_text(f"P6 {side} {side} 255\n")
     with pytest.raises(ValueError, match="limit"):
-        pictures.read_rgb(tmp_path / "huge.ppm")
+        images.read_rgb(tmp_path / "huge.ppm")
 
 
 def test_real_panoramas_run_on_the_native_kernels(pano, shared, tmp_path, monkeypatch):

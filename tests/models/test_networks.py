@@ -27,7 +27,7 @@ def model(request):
     return create_model(request.param, 5, **FAMILIES[request.param]).eval()
 
 
-def test_any_picture_size(model, no_grad):
+def test_any_image_size(model, no_grad):
     for size in ((1, 1), (3, 70), (45, 9), (37, 51)):
         x = torch.randn(2, 3, *size)
         logits, labels = model(x), model.predict(x)

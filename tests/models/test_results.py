@@ -80,16 +80,16 @@ def test_another_input_of_the_same_name_replaces_nothing(segment, tmp_path):
 
 
 def test_uncertainty_never_outlives_its_labels(segment, tmp_path):
-    assert segment(picture := put(tmp_path / "a.png", 10), "--uncertainty")[0] == 0
-    assert segment(picture)[0] == 0
+    assert segment(image := put(tmp_path / "a.png", 10), "--uncertainty")[0] == 0
+    assert segment(image)[0] == 0
     assert not (tmp_path / "out/uncertainty/a.png").exists()
     mine = put(tmp_path / "out/uncertainty/a.png", 1)
-    assert segment(picture)[0] == 0
+    assert segment(image)[0] == 0
     assert mine.exists()
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg"])
-def test_a_stitched_picture_is_void_where_no_camera_saw(stitch, segment, tmp_path, suffix):
+def test_a_stitched_image_is_void_where_no_camera_saw(stitch, segment, tmp_path, suffix):
     assert stitch("a", 200, out=tmp_path / "lit.png")[0] == 0
     assert stitch("b", 0, out=tmp_path / f"dark{suffix}")[0] == 0
     assert segment(tmp_path / f"dark{suffix}")[0] == 0

@@ -1,4 +1,4 @@
-"""`pano stitch`, and `pano segment` on rigs, videos and 360° pictures."""
+"""`pano stitch`, and `pano segment` on rigs, videos and 360° images."""
 
 import shutil
 import tracemalloc
@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
-from pano_models import Heads, Segmenter, load_model, pictures, videos
+from pano_models import Heads, Segmenter, load_model
+from pano_models.io import images, videos
 
 cv2 = pytest.importorskip("cv2")
 
@@ -68,7 +69,7 @@ def stitch(pano, rig, tmp_path):
     )
 
 
-def test_each_way_to_name_the_pictures(stitch, tmp_path):
+def test_each_way_to_name_the_images(stitch, tmp_path):
     folder = tmp_path / "in"
     in_order = [put(tmp_path / f"{index}.png", frame(name)) for index, name in enumerate(YAWS)]
     stamped = sorted(put(tmp_path / f"log_{name.upper()}_17.png", frame(name)) for name in YAWS)
@@ -77,12 +78,12 @@ def test_each_way_to_name_the_pictures(stitch, tmp_path):
         assert_shows_each_camera(read(tmp_path / "out/panorama.png"))
 
 
-def test_a_named_file_and_the_check_picture(stitch, tmp_path):
+def test_a_named_file_and_the_check_image(stitch, tmp_path):
     for _ in range(2):
         assert stitch("--check", out=tmp_path / "p.jpg")[0] == 0
     assert_shows_each_camera(read(tmp_path / "p.jpg"), tolerance=4)
     colours = set(map(tuple, read(tmp_path / "p.check.png").reshape(-1, 3).tolist()))
-    assert colours >= set(pictures.Classes.numbered(3).palette)
+    assert colours >= set(images.Classes.numbered(3).palette)
     code, output = stitch(out=put(tmp_path / "photo.jpg", frame("front")))
     assert (bool(code), "no earlier result" in output) == (True, True)
 
@@ -95,7 +96,7 @@ def test_folders_pair_up_in_counting_order(stitch, tmp_path):
     for step, time in enumerate((90, 990, 1090)):
         assert_shows_each_camera(read(tmp_path / f"out/{time}.png"), step)
     (tmp_path / "run/right/96.png").unlink()
-    assert "has 2 pictures" in stitch(tmp_path / "run")[1]
+    assert "has 2 images" in stitch(tmp_path / "run")[1]
 
 
 def test_a_dropped_frame_is_not_paired_with_another(stitch, tmp_path):
@@ -178,7 +179,7 @@ def test_segmenting_a_video(segment, weights, tmp_path):
     for count in (3, 2):
         assert segment(film(tmp_path / "drive.mkv", frames[:count]))[0] == 0
     model = load_model(weights)
-    expected = model.predict(model.preprocessing(pictures.as_batch(frames[1].copy())))[0]
+    expected = model.predict(model.preprocessing(images.as_batch(frames[1].copy())))[0]
     assert sorted(each.name for each in (tmp_path / "out/labels/drive").iterdir()) == [
         "000000.png",
         "000001.png",
@@ -212,7 +213,7 @@ def test_segmenting_a_rig(segment, rig, weights, tmp_path, per_camera):
     torch.manual_seed(0)
     frames = list(torch.randint(256, (3, 1, 3, 48, 64), dtype=torch.uint8))
     for name, each in zip(YAWS, frames):
-        pictures.as_picture(each).save(tmp_path / "in" / f"{name}.png")
+        images.as_image(each).save(tmp_path / "in" / f"{name}.png")
     assert segment("--rig", rig, *SIZE, *["--per-camera"][:per_camera])[0] == 0
     model, stitcher = load_model(weights), Stitcher(RIG, Cylinder(144, 32))
     if per_camera:

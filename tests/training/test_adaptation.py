@@ -82,7 +82,7 @@ def test_every_loss_reaches_the_weights(run, recipe, key):
 def test_target_labels_change_nothing(run, street, tmp_path, recipe):
     shutil.copytree(street / "panorama", tmp_path / "target")
     for path in (tmp_path / "target/train/labels").iterdir():
-        path.write_text("no picture")
+        path.write_text("no image")
     for path in (tmp_path / "target/val/labels").iterdir():
         Image.fromarray(np.array(Image.open(path))[::-1]).save(path)
     weights, scores = run(recipe, target=tmp_path / "target", val=tmp_path / "target")

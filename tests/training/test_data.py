@@ -15,9 +15,9 @@ from pano_models.training.settings import Augment, Loss
 from pano_models.training.supervised import class_weights
 
 
-def put(root, picture, label=None, ids=(0, 1)):
+def put(root, image, label=None, ids=(0, 1)):
     for path, pixels in (
-        (picture, np.full((1, len(ids), 3), 99, np.uint8)),
+        (image, np.full((1, len(ids), 3), 99, np.uint8)),
         (label, np.uint8([ids])),
     ):
         if path:
@@ -33,7 +33,7 @@ SCENE = "scene_03249/2D_rendering/7/panorama/full/"
 
 
 @pytest.mark.parametrize(
-    ("picture", "label", "ids", "classes", "expected"),
+    ("image", "label", "ids", "classes", "expected"),
     [
         (
             "leftImg8bit/val/ulm/a_leftImg8bit.png",
@@ -83,8 +83,8 @@ SCENE = "scene_03249/2D_rendering/7/panorama/full/"
         ("images/a.jpg", "masks/a_mask.png", (1, 0), None, ["class 1", "class 0"]),
     ],
 )
-def test_layouts(tmp_path, picture, label, ids, classes, expected):
-    put(tmp_path, picture, label, ids)
+def test_layouts(tmp_path, image, label, ids, classes, expected):
+    put(tmp_path, image, label, ids)
     assert names_in(open_dataset(tmp_path, "val", classes=classes)) == expected
     (tmp_path / label).write_text("never opened")
     assert len(open_dataset(tmp_path, "val", labelled=False)) == 1
@@ -94,7 +94,7 @@ def test_splits_with_other_names_stay_apart(tmp_path):
     for split in ("training", "validation", "night"):
         put(tmp_path, f"images/{split}/a.png", f"labels/{split}/a.png")
     for split, folder in (("train", "training"), ("val", "validation"), ("night", "night")):
-        assert [each.picture.parent.name for each in open_dataset(tmp_path, split).samples] == [
+        assert [each.image.parent.name for each in open_dataset(tmp_path, split).samples] == [
             folder
         ]
 
@@ -114,7 +114,7 @@ def test_stanfords_folds_colours_and_black_pixels(tmp_path):
     assert names_in(open_dataset(tmp_path, "val")) == ["wall", "beam", None, None]
     assert names_in(open_dataset(tmp_path, "val", classes="indoor")) == ["wall", None, None, None]
     areas = {
-        split: [each.picture.parts[-4][5:] for each in open_dataset(tmp_path, split).samples]
+        split: [each.image.parts[-4][5:] for each in open_dataset(tmp_path, split).samples]
         for split in ("train", "val-2", "train-3")
     }
     assert areas == {"train": ["1", "2"], "val-2": ["2"], "train-3": ["2", "5a"]}
@@ -202,7 +202,7 @@ def test_every_fault_is_reported_with_its_file(tmp_path):
     for fault in (
         "lonely.png has no label",
         "odd.png has the unknown id 40",
-        "small.png is 1x2, but its picture 1x3",
+        "small.png is 1x2, but its image 1x3",
         "painted.png: it holds colours",
     ):
         assert fault in str(error.value)
@@ -248,13 +248,11 @@ def test_class_weights_from_the_data():
         {"skew": 1, "panoramic": 0.5},
     ],
 )
-def test_augmentation_moves_pictures_and_labels_together(settings):
+def test_augmentation_moves_images_and_labels_together(settings):
     labels = np.random.default_rng(0).integers(1, 4, (3, 4), np.uint8).repeat(30, 0).repeat(30, 1)
-    picture, outputs = Image.fromarray(np.dstack([60 * labels] * 3)), set()
+    image, outputs = Image.fromarray(np.dstack([60 * labels] * 3)), set()
     for seed in range(6):
-        x, y = Augmenter(Augment(**settings), (48, 64))(
-            picture, labels, np.random.default_rng(seed)
-        )
+        x, y = Augmenter(Augment(**settings), (48, 64))(image, labels, np.random.default_rng(seed))
         assert (x.shape, y.shape) == ((48, 64, 3), (48, 64))
         assert ((x[..., 0] / 60).round() == y.where(y != 255, 0)).float().mean() > 0.94
         outputs.add(y.numpy().tobytes())
@@ -264,27 +262,27 @@ def test_augmentation_moves_pictures_and_labels_together(settings):
 @pytest.mark.parametrize("name", ["blur", "noise", "gamma"])
 def test_photometric_augmentation_spares_the_labels(name):
     labels = np.random.default_rng(0).integers(4, size=(20, 30), dtype=np.uint8)
-    picture = np.dstack([60 * labels + 20] * 3)
+    image = np.dstack([60 * labels + 20] * 3)
     x, y = Augmenter(Augment(**{name: 1}), (20, 30))(
-        Image.fromarray(picture), labels, np.random.default_rng(0)
+        Image.fromarray(image), labels, np.random.default_rng(0)
     )
     assert np.array_equal(y, labels)
-    assert 1 < np.abs(x.numpy() - picture.astype(int)).mean() < 70
+    assert 1 < np.abs(x.numpy() - image.astype(int)).mean() < 70
 
 
 def test_processes_share_an_epoch_without_overlap(street):
     data = open_dataset(street / "pinhole")
     streams = [Stream(data, Augment(), 3, [0], rank, 2) for rank in (0, 1)]
     seen = [
-        picture.numpy().tobytes()
+        image.numpy().tobytes()
         for each in streams
         for step in (0, 1)
-        for picture in each[step].pictures
+        for image in each[step].images
     ]
     assert len(set(seen)) == len(data) == 12
-    assert not torch.equal(streams[0][0].pictures, streams[0][2].pictures)
+    assert not torch.equal(streams[0][0].images, streams[0][2].images)
     with_workers = next(streams[0].batches(range(1, 2), torch.device("cpu"), workers=1))
-    assert torch.equal(with_workers.pictures, streams[0][1].pictures)
+    assert torch.equal(with_workers.images, streams[0][1].images)
 
 
 def test_the_streets_views_agree_with_each_other():
@@ -294,12 +292,12 @@ def test_the_streets_views_agree_with_each_other():
         Stitcher(rig, cylinder),
         [synthetic.render(scene, each) for each in rig.cameras],
     )
-    picture, labels = synthetic.render(scene, cylinder)
+    image, labels = synthetic.render(scene, cylinder)
     assert (stitcher.labels([each[None] for _, each in views])[0] == labels)[
         stitcher.valid
     ].float().mean() > 0.96
-    assert (stitcher([each[None] for each, _ in views])[0].float() - picture)[
+    assert (stitcher([each[None] for each, _ in views])[0].float() - image)[
         :, stitcher.valid
     ].abs().mean() < 5
     assert synthetic.CLASSES[labels[-1, 100]] == "road"
-    assert torch.equal(picture, synthetic.render(synthetic.Street(3), cylinder)[0])
+    assert torch.equal(image, synthetic.render(synthetic.Street(3), cylinder)[0])

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from pano_models import Classes, create_model, load_model, pictures, save_model
+from pano_models import Classes, create_model, load_model, save_model
 from pano_models.data import open_dataset
 from pano_models.evaluation import Protocol, Scores, evaluate, scores
+from pano_models.io import images
 from pano_models.street import CLASSES
 from support.small_network import Small
 
@@ -44,8 +45,8 @@ def test_scales_and_flips_average_the_logits(street):
             module.running_mean = None
             module.running_var = None
     for index in range(len(data)):
-        picture, labels = data.read(index)
-        x, total = model.preprocessing(pictures.as_batch(picture)), 0
+        image, labels = data.read(index)
+        x, total = model.preprocessing(images.as_batch(image)), 0
         for size in ((12, 60), (36, 180)):
             scaled = F.interpolate(x, size, mode="bilinear", align_corners=True)
             for logits in (model.heads(scaled).main, model.heads(scaled.flip(3)).main.flip(3)):
@@ -87,15 +88,15 @@ def test_the_command_matches_classes_by_name(pano, always, street, tmp_path):
     assert (report["protocol"]["pictures"], report["protocol"]["scales"]) == (3, [1])
     assert np.array(Image.open(tmp_path / "polar.png")).std() > 10
     assert f"{report['miou']:.1f}" in pano(*command)[1]
-    assert "no pictures in the split 'test'" in pano(*command, "--split", "test")[1]
+    assert "no images in the split 'test'" in pano(*command, "--split", "test")[1]
 
 
 def test_uncertainty_maps(pano, always, street, tmp_path):
-    picture = street / "panorama/val/images/00000.png"
+    image = street / "panorama/val/images/00000.png"
     assert (
         pano(
             "segment",
-            picture,
+            image,
             "--weights",
             always(CLASSES, "sky"),
             "--out",

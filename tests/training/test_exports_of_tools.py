@@ -20,7 +20,7 @@ SPLITS = [
 
 
 @pytest.mark.parametrize(("name", "split", "expected"), SPLITS)
-def test_classes_pictures_and_pixels(name, split, expected):
+def test_classes_images_and_pixels(name, split, expected):
     data = open_dataset(FOLDER / "labels" / name, split)
     assert list(data.classes) == CASES[name.partition("/")[0]]["classes"]
     counts = sum(np.bincount(data.read(i)[1].ravel(), minlength=256) for i in range(len(data)))
@@ -30,7 +30,7 @@ def test_classes_pictures_and_pixels(name, split, expected):
     )
 
 
-def test_masks_are_no_pictures_deeper_in_a_folder_either():
+def test_masks_are_no_images_deeper_in_a_folder_either():
     assert len(open_dataset(FOLDER / "labels", labelled=False)) == 3 + 5 * 2
 
 
@@ -39,7 +39,7 @@ def test_cvats_subsets_stay_apart(tmp_path):
     (lists / "Train.txt").write_text("yard_0\r\n")
     (lists / "Validation.txt").write_text("yard_1\n")
     for split, stem in (("train", "yard_0"), ("val", "yard_1")):
-        assert [each.picture.stem for each in open_dataset(tmp_path / "d", split).samples] == [stem]
+        assert [each.image.stem for each in open_dataset(tmp_path / "d", split).samples] == [stem]
 
 
 def test_a_colour_without_a_class_is_named(tmp_path):

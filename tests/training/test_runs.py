@@ -66,7 +66,7 @@ def test_a_network_that_was_adapted_in_place_resumes_but_another_does_not(street
         adapt(tmp_path, network=model, **keys)
 
 
-def test_a_damaged_picture_is_named_before_the_first_step(street, tmp_path):
+def test_a_damaged_image_is_named_before_the_first_step(street, tmp_path):
     folder = shutil.copytree(street / "pinhole", tmp_path / "data")
     path = folder / "val/images/00002.png"
     path.write_bytes(path.read_bytes()[:-200])
@@ -75,10 +75,10 @@ def test_a_damaged_picture_is_named_before_the_first_step(street, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_batch_of_one_asks_for_larger_pictures(pano, tmp_path):
+def test_a_batch_of_one_asks_for_larger_images(pano, tmp_path):
     command = "train", "--model", "fanet", "--batch-size", 1, "--steps", 1, "--out", tmp_path
     command += "--data", FOLDER / "labels/zero_is_void", "--set", "model_options.depth=18"
-    assert "a batch of one needs larger pictures" in pano(*command)[1]
+    assert "a batch of one needs larger images" in pano(*command)[1]
     assert pano(*command, "--size", "128x256")[0] == 0
 
 

@@ -23,14 +23,14 @@ from pano_models.training import (
     Supervised,
     TrainRecipe,
     fit,
-    optimising,
+    optimisation,
     settings,
     train,
 )
 from pano_models.training.batches import Batch
+from pano_models.training.initialization import with_classes
 from pano_models.training.method import View
 from pano_models.training.settings import Loss, Optimiser
-from pano_models.training.starting import with_classes
 from support.small_network import Small, same_weights
 
 CPU = Machine("cpu")
@@ -180,7 +180,7 @@ def test_fine_tuning_keeps_the_classes_that_it_knows(name, no_grad):
     torch.testing.assert_close(model(x)[:, [0, 2]], trained(x)[:, [3, 1]])
 
 
-def test_a_trained_fanet_does_not_depend_on_the_pictures_size(street, tmp_path):
+def test_a_trained_fanet_does_not_depend_on_the_images_size(street, tmp_path):
     train(
         tmp_path,
         model="fanet",
@@ -194,17 +194,18 @@ def test_a_trained_fanet_does_not_depend_on_the_pictures_size(street, tmp_path):
 
 
 def test_schedules():
-    plateau, waiting = optimising.Plateau(), Optimiser(schedule="plateau")
+    plateau, waiting = optimisation.Plateau(), Optimiser(schedule="plateau")
     factors = []
     for score in (10, 20, 19, 20, 21, 5, 5):
         plateau.update(score, patience=1)
-        factors.append(optimising.rate_factor(waiting, 0, 9, plateau))
+        factors.append(optimisation.rate_factor(waiting, 0, 9, plateau))
     assert factors == pytest.approx([1, 1, 1, 0.1, 0.1, 0.1, 0.01])
-    assert optimising.rate_factor(Optimiser(stop_at=0.8), 50, 100, plateau) == pytest.approx(
+    assert optimisation.rate_factor(Optimiser(stop_at=0.8), 50, 100, plateau) == pytest.approx(
         0.6**0.9
     )
     assert (
-        optimising.rate_factor(Optimiser(schedule="constant", warm_up=0.1), 4, 100, plateau) == 0.5
+        optimisation.rate_factor(Optimiser(schedule="constant", warm_up=0.1), 4, 100, plateau)
+        == 0.5
     )
 
 
@@ -219,7 +220,7 @@ def test_the_focal_and_hard_pixel_losses():
     )
     step = Step(model, 0, View(model, batch, []), None)
     each = F.cross_entropy(
-        model(model.preprocessing(batch.pictures)), batch.labels.long(), reduction="none"
+        model(model.preprocessing(batch.images)), batch.labels.long(), reduction="none"
     ).flatten()
     bound = min(each.sort(descending=True).values[99_999], -torch.tensor(0.7).log())
     expected = {

@@ -1,4 +1,4 @@
-"""Adapts a model trained on pinhole pictures to unlabelled panoramas. Needs the `train` extra."""
+"""Adapts a model trained on pinhole images to unlabelled panoramas. Needs the `train` extra."""
 
 import os
 from pathlib import Path
@@ -7,13 +7,14 @@ from typing import Any
 from pano_kernels.extras import needing
 
 with needing("train", "adaptation"):
-    from pano_models import Segmenter, load_model
     from pano_models.adaptation import stages
     from pano_models.adaptation.settings import AdaptRecipe
     from pano_models.data.dataset import open_dataset, open_for_model
+    from pano_models.networks.segmenter import Segmenter
     from pano_models.training import Data, Machine, fit, settings
+    from pano_models.training.initialization import digest, open_validation, with_classes
     from pano_models.training.method import sample_heads
-    from pano_models.training.starting import digest, open_validation, with_classes
+    from pano_models.weights.loader import load_model
 
 __all__ = ["AdaptRecipe", "adapt"]
 

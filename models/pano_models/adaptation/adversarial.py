@@ -31,7 +31,7 @@ class Discriminator(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for index, layer in enumerate(self.layers):
-            if 1 in x.shape[2:]:  # A small map has run out of rows or columns to halve.
+            if 1 in x.shape[2:]:  # A small feature map has run out of rows or columns to halve.
                 x = F.pad(x, (0, int(x.shape[3] == 1), 0, int(x.shape[2] == 1)))
             x = layer(F.leaky_relu(x, 0.2) if index else x)
         return x
@@ -55,13 +55,17 @@ class Adversarial(Method):
         lr = self.settings.stage_lrs.get(context.stage, self.settings.lr)
         return torch.optim.Adam(self.parameters(), lr, betas=(0.9, 0.99), fused=True)
 
-    def _maps(self, view: View) -> Tensor:
-        maps = getattr(view.heads, self.tap)
-        return (maps if self.tap == "feature" else view.at_full_size(maps)).softmax(1)
+    def _probabilities(self, view: View) -> Tensor:
+        tapped = getattr(view.heads, self.tap)
+        return (tapped if self.tap == "feature" else view.at_full_size(tapped)).softmax(1)
 
-    def _error(self, maps: Tensor, domain: float, step: Step | None = None) -> Tensor:
-        """With `step` the maps are the target's, and what no camera saw is as if outside them."""
-        shown = maps * step.share_seen(maps).to(maps.dtype) if step else maps
+    def _error(self, probabilities: Tensor, domain: float, step: Step | None = None) -> Tensor:
+        """With `step` they are the target's, and what no camera saw is as if outside them."""
+        shown = (
+            probabilities * step.share_seen(probabilities).to(probabilities.dtype)
+            if step
+            else probabilities
+        )
         logits = self.discriminator(shown).float()
         loss = (
             F.mse_loss
@@ -72,11 +76,11 @@ class Adversarial(Method):
         return weighted_mean(errors, step.share_seen(logits)) if step else errors.mean()
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        target = self._maps(step.panoramas)
+        target = self._probabilities(step.panoramas)
         self.requires_grad_(False)
         fooling = self._error(target, _SOURCE, step)
         self.requires_grad_(True)
-        telling = self._error(self._maps(step.source).detach(), _SOURCE) + self._error(
+        telling = self._error(self._probabilities(step.source).detach(), _SOURCE) + self._error(
             target.detach(), _TARGET, step
         )
         return {

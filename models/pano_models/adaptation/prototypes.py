@@ -7,7 +7,7 @@ from torch import Tensor
 from pano_kernels.nn.units import resize
 from pano_kernels.ops._core.tensors import without_autocast
 from pano_models.data import Dataset
-from pano_models.evaluation.predicting import evaluating, whole_pictures
+from pano_models.evaluation.evaluator import eval_mode, whole_images
 from pano_models.labels import VOID
 from pano_models.networks.segmenter import Heads, Segmenter
 from pano_models.training.method import Context, Method, Step, weighted_mean
@@ -66,9 +66,9 @@ class Prototypes(Method):
     def _domain_means(
         self, context: Context, data: Dataset, size: tuple[int, int] | None
     ) -> Tensor:
-        """Over pictures, of the pixels that the model gets right."""
+        """Over images, of the pixels that the model gets right."""
         model, totals = context.model, torch.zeros_like(self.recent)
-        for x, labels in whole_pictures(model, data, size, context.share(data), "Prototypes"):
+        for x, labels in whole_images(model, data, size, context.share(data), "Prototypes"):
             heads = model.heads(x, aux=False)
             predicted = model.as_labels(
                 resize(heads.main, heads.feature.shape[2:], model.align_corners).argmax(1)
@@ -80,7 +80,7 @@ class Prototypes(Method):
         return _averaged(context.total(totals))
 
     def prepare(self, context: Context) -> None:
-        with evaluating(context.model):
+        with eval_mode(context.model):
             source = self._domain_means(context, context.source, context.source_augment.whole_size)
             target = self._domain_means(
                 context, context.panoramas, context.target_augment.whole_size

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pano_models import pictures
 from pano_models.data import Dataset
-from pano_models.evaluation.predicting import Protocol, evaluating, mean_logits, whole_pictures
+from pano_models.evaluation.evaluator import Protocol, eval_mode, mean_logits, whole_images
+from pano_models.io import images
 from pano_models.labels import VOID
 from pano_models.training.method import Context, Method, Step
 
@@ -53,8 +53,8 @@ class PseudoLabels(Method):
         )
         context.folder.mkdir(exist_ok=True)
         # The predictions wait on disk for the thresholds, which need all of them.
-        with evaluating(model), tempfile.TemporaryFile(dir=context.folder) as waiting:
-            for x, shown in whole_pictures(
+        with eval_mode(model), tempfile.TemporaryFile(dir=context.folder) as waiting:
+            for x, shown in whole_images(
                 model, context.panoramas, context.target_augment.whole_size, mine, "Pseudo-labels"
             ):
                 confidence, outputs = mean_logits(model, x, self.protocol)[0].softmax(0).max(0)
@@ -68,7 +68,7 @@ class PseudoLabels(Method):
             for index in mine:
                 ids, sureness = np.load(waiting), np.load(waiting)
                 ids[sureness < bounds[ids]] = VOID
-                pictures.write(Image.fromarray(ids), paths[index])
+                images.write(Image.fromarray(ids), paths[index])
         context.fabric.barrier()
 
     def target_data(self, context: Context) -> Dataset:

@@ -50,7 +50,7 @@ class RegionInteraction(nn.Module):
             _Unit(width, width) for _ in range(5)
         )
 
-    def _one_picture(self, query: Tensor, value: Tensor, found: regions.Regions) -> Tensor:
+    def _one_image(self, query: Tensor, value: Tensor, found: regions.Regions) -> Tensor:
         chosen, scores = (
             value.flatten(2).index_select(2, found.representatives)[..., None],
             found.scores[found.representatives],
@@ -62,7 +62,7 @@ class RegionInteraction(nn.Module):
     def forward(self, x: Tensor, found: list[regions.Regions]) -> Tensor:
         features = self.features(x)
         context = map(
-            self._one_picture, self.query(features).split(1), self.value(features).split(1), found
+            self._one_image, self.query(features).split(1), self.value(features).split(1), found
         )
         return F.dropout2d(
             self.final(torch.cat([features, torch.cat(list(context))], 1)), 0.1, self.training
@@ -136,7 +136,7 @@ class RegionBranch(Method):
 
     def _interacted(self, x: Tensor, class_logits: Tensor, boundary_logits: Tensor) -> Tensor:
         if x.shape[2] * x.shape[3] < 2:
-            raise ValueError("the pictures are too small for rcdam's regions; raise their size")
+            raise ValueError("the images are too small for rcdam's regions; raise their size")
         classes, boundaries = (
             resize(each.float(), x.shape[2:]).softmax(1) for each in (class_logits, boundary_logits)
         )

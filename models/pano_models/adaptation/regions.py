@@ -1,4 +1,4 @@
-"""RANet's region construction, which RCDAM uses. Tables are [N, N], for one picture's N pixels."""
+"""RANet's region construction, which RCDAM uses. Matrices are [N, N], for one image's N pixels."""
 
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ class Regions(NamedTuple):
     representatives: Tensor  # each region's best pixels, in ascending order
 
 
-def _entropy(chance: Tensor) -> Tensor:
-    return -(chance * chance.log() + (1 - chance) * (1 - chance).log())
+def _entropy(probability: Tensor) -> Tensor:
+    return -(probability * probability.log() + (1 - probability) * (1 - probability).log())
 
 
 def class_divergence(classes: Tensor) -> Tensor:

@@ -39,8 +39,8 @@ AnyWeights = Annotated[
 Inputs = Annotated[
     list[Path] | None,
     typer.Argument(
-        help="Pictures, folders of them, or videos. With --rig: one for each camera, or a folder "
-        "that has them under the cameras' names, or none for the rig file's own pictures.",
+        help="Images, folders of them, or videos. With --rig: one for each camera, or a folder "
+        "that has them under the cameras' names, or none for the rig file's own images.",
         show_default=False,
     ),
 ]
@@ -56,12 +56,13 @@ def show_info() -> None:
 
 @app.command("demo")
 def run_demo(
-    out: Annotated[Path, typer.Option(help="The picture to write.")] = Path("demo.png"),
+    out: Annotated[Path, typer.Option(help="The image to write.")] = Path("demo.png"),
     device: Device = None,
 ) -> None:
     """Stitch and segment a rendered street, and time that beside plain PyTorch."""
     from pano_models import demo
-    from pano_models.cli import devices, results
+    from pano_models.cli import devices
+    from pano_models.io import results
 
     demo.run(out, results.check_png("--out", out, "demo"), devices.choose(device))
 
@@ -81,7 +82,7 @@ def run_stitch(
     device: Device = None,
     options: RigOptions,
 ) -> None:
-    """Join a rig's pictures or videos into panoramas."""
+    """Join a rig's images or videos into panoramas."""
     from pano_models.cli import devices, stitch
 
     stitch.run(inputs or [], out, options, check, devices.choose(device))
@@ -98,12 +99,12 @@ def run_segment(
     max_pixels: Annotated[
         int,
         typer.Option(
-            min=1, help="A larger picture is shrunk for the network. Its labels keep its full size."
+            min=1, help="A larger image is shrunk for the network. Its labels keep its full size."
         ),
     ] = 4096 * 2048,
     wrap: Annotated[
         bool | None,
-        typer.Option(help="Give context across the seam of a 360° picture. On for a 360° --rig."),
+        typer.Option(help="Give context across the seam of a 360° image. On for a 360° --rig."),
     ] = None,
     per_camera: Annotated[
         bool,
@@ -115,7 +116,7 @@ def run_segment(
     precision: Precision = "float32",
     options: RigOptions,
 ) -> None:
-    """Write labels and a colour overlay for each picture or video."""
+    """Write labels and a colour overlay for each image or video."""
     from pano_models.cli import devices, segment
 
     segment.run(
@@ -149,7 +150,7 @@ def run_train(
     lr: Annotated[float | None, typer.Option(help="The learning rate.")] = None,
     options: RunOptions,
 ) -> None:
-    """Train or fine-tune a model on labelled pictures."""
+    """Train or fine-tune a model on labelled images."""
     from pano_models.cli import runs
     from pano_models.training import train
 
@@ -201,7 +202,7 @@ def run_adapt(
 def run_evaluate(
     weights: AnyWeights,
     data: Annotated[
-        list[str], typer.Option(help="Labelled pictures, as DIR or LAYOUT:DIR. May be repeated.")
+        list[str], typer.Option(help="Labelled images, as DIR or LAYOUT:DIR. May be repeated.")
     ],
     split: str = "val",
     class_map: ClassMapFile = None,
@@ -210,7 +211,7 @@ def run_evaluate(
         typer.Option(help="The set to score. It also names a model's outputs, if it does not."),
     ] = None,
     size: Annotated[
-        str | None, typer.Option(metavar="HxW", help="Resize pictures and labels first.")
+        str | None, typer.Option(metavar="HxW", help="Resize images and labels first.")
     ] = None,
     scales: Annotated[
         str, typer.Option(help="Average the logits over these, such as 0.75,1,1.25.")
@@ -224,7 +225,7 @@ def run_evaluate(
         Path | None, typer.Option(help="A PNG for the polar plot of the directions.")
     ] = None,
     max_pixels: Annotated[
-        int, typer.Option(min=1, help="A picture that is larger at any scale is refused.")
+        int, typer.Option(min=1, help="An image that is larger at any scale is refused.")
     ] = 8192 * 4096,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     precision: Precision = "float32",
@@ -282,7 +283,7 @@ def run_street(
     scenes: Annotated[
         int, typer.Option(min=1, help="To train on. A quarter as many more are for validation.")
     ] = 400,
-    height: Annotated[int, typer.Option(min=8, max=2048, help="Of the pictures.")] = 64,
+    height: Annotated[int, typer.Option(min=8, max=2048, help="Of the images.")] = 64,
     seed: Annotated[int, typer.Option(min=0)] = 0,
 ) -> None:
     """Render a small synthetic street, with exact labels, to try training and adaptation on."""
@@ -300,4 +301,4 @@ def main() -> None:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        sys.exit("pano: out of memory; use smaller pictures or batches")
+        sys.exit("pano: out of memory; use smaller images or batches")

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from torch import Tensor
 
-from pano_models import create_model, optimize
+from pano_models.catalogue import create_model
 from pano_models.cli import models
+from pano_models.optimization import optimize
 from pano_models.progress import track
 from pano_models.sizes import parse_size
 from pano_models.timing import latencies
@@ -32,7 +33,7 @@ class Timing(NamedTuple):
     precision: str
     device: torch.device
 
-    def picture(self) -> Tensor:
+    def image(self) -> Tensor:
         height, width = parse_size("--size", self.size or "400x2048")
         return torch.randn(1, height, width, 3, device=self.device).permute(0, 3, 1, 2)
 
@@ -50,7 +51,7 @@ def of_file(file: str, timing: Timing) -> None:
         described = ", ".join(map(str, runner.inputs))
     else:
         inputs, work = (
-            [timing.picture()],
+            [timing.image()],
             models.for_inference(file, device, timing.precision).predict,
         )
         described = "{}x{}, {}".format(*inputs[0].shape[2:], timing.precision)
@@ -62,8 +63,8 @@ def of_file(file: str, timing: Timing) -> None:
 
 
 def of_networks(timing: Timing) -> None:
-    x, device = timing.picture(), timing.device
-    title = "Picture to labels at {}x{}, on {}".format(*x.shape[2:], _hardware(device))
+    x, device = timing.image(), timing.device
+    title = "Image to labels at {}x{}, on {}".format(*x.shape[2:], _hardware(device))
     columns = "Eager float32, ms", f"Optimized {timing.precision}, ms", "Speed-up", "FPS"
     numbers = (Column(each, justify="right") for each in columns)
     table = Table(Column("Network", no_wrap=True), *numbers, title=title)

@@ -10,13 +10,13 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from pano_models import pictures
 from pano_models.cli import models
-from pano_models.cli.results import check_png
 from pano_models.data.dataset import open_for_model
 from pano_models.evaluation import Protocol, evaluate
 from pano_models.evaluation.plot import polar
 from pano_models.evaluation.scores import describe_lacking
+from pano_models.io import images
+from pano_models.io.results import check_png
 from pano_models.sizes import parse_size
 
 
@@ -69,21 +69,21 @@ def run(
     model = models.for_inference(weights, device, precision)
     data = open_for_model(model.classes, sources, split, classes=classes, class_map=class_map)
     scores = evaluate(model, data, protocol)
-    facts = {
+    metadata = {
         "weights": weights,
         "precision": "the file's own" if models.is_exported(weights) else precision,
         "data": data.description,
         "split": split,
         "pictures": len(data),
     }
-    facts |= {
+    metadata |= {
         "averaged": "classes that are true or predicted somewhere",
         **dataclasses.asdict(protocol),
     }
-    report = {**scores.whole, "directions": scores.directions, "protocol": facts}
+    report = {**scores.whole, "directions": scores.directions, "protocol": metadata}
     if as_json:
         print(json.dumps(report, indent=1))
     else:
         _print_tables(report)
     if plot:
-        pictures.write(polar(scores, protocol.direction_offset), plot, comment)
+        images.write(polar(scores, protocol.direction_offset), plot, comment)

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import torch
 
-from pano_models import Segmenter, load_model, optimize
+from pano_models.networks.segmenter import Segmenter
+from pano_models.optimization import optimize
+from pano_models.weights.loader import load_model
 
 EXPORTED_SUFFIXES = (".onnx", ".engine", ".plan", ".trt")
 

@@ -84,14 +84,14 @@ class RigOptions:
         _calibration("The lens model, where the file does not say."),
     ] = None
     calibrated_size: Annotated[
-        str | None, _calibration("The pictures' size, where the file does not say.", metavar="HxW")
+        str | None, _calibration("The images' size, where the file does not say.", metavar="HxW")
     ] = None
     rectified: Annotated[
-        bool, _calibration("The pictures are ROS's or KITTI's rectified ones.", "--rectified")
+        bool, _calibration("The images are ROS's or KITTI's rectified ones.", "--rectified")
     ] = False
     rescale: Annotated[
         bool,
-        _calibration("The pictures were resized, not cropped, after calibration.", "--rescale"),
+        _calibration("The images were resized, not cropped, after calibration.", "--rescale"),
     ] = False
 
     projection: Annotated[Literal["cylinder", "equirectangular"], _panorama("The surface.")] = (
@@ -126,11 +126,11 @@ class ExportOptions:
     precision: Literal["float32", "float16", "int8"] = "float32"
     calibration: Annotated[
         list[Path] | None,
-        typer.Option(help="A folder of typical pictures, or of a rig's frames. int8 needs it."),
+        typer.Option(help="A folder of typical images, or of a rig's frames. int8 needs it."),
     ] = None
     pipeline: Annotated[
         bool,
-        typer.Option("--pipeline", help="Take a uint8 picture, and give labels. --rig implies it."),
+        typer.Option("--pipeline", help="Take a uint8 image, and give labels. --rig implies it."),
     ] = False
     wrap: Annotated[
         bool | None, typer.Option(help="Give context across the seam. On for a 360° --rig.")
@@ -156,12 +156,12 @@ class RunOptions:
     out: Annotated[Path, typer.Option(help="The run's folder. The same command resumes it.")]
     data: Annotated[
         list[str] | None,
-        typer.Option(help="Labelled pictures, as DIR or LAYOUT:DIR. May be repeated."),
+        typer.Option(help="Labelled images, as DIR or LAYOUT:DIR. May be repeated."),
     ] = None
     weights: Annotated[str | None, typer.Option(help="The model to start from.")] = None
-    val: Annotated[
-        list[str] | None, typer.Option(help="Labelled pictures to report scores on.")
-    ] = None
+    val: Annotated[list[str] | None, typer.Option(help="Labelled images to report scores on.")] = (
+        None
+    )
     class_map: ClassMapFile = None
     steps: Annotated[int | None, typer.Option(help="In all stages together.")] = None
     size: Annotated[str | None, typer.Option(metavar="HxW", help="Of the labelled samples.")] = None
@@ -177,6 +177,6 @@ class RunOptions:
     save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 500
     workers: Annotated[
         int | None,
-        typer.Option(min=0, help="Processes that load pictures: 4 for a GPU, else none."),
+        typer.Option(min=0, help="Processes that load images: 4 for a GPU, else none."),
     ] = None
     device: Device = None

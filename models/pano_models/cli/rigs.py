@@ -1,4 +1,4 @@
-"""From the command's rig options to a Stitcher, and the picture that checks a rig."""
+"""From the command's rig options to a Stitcher, and the image that checks a rig."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ def _load(options: RigOptions) -> Rig:
 
 
 def _is_same(rig: Rig, other: Rig) -> bool:
-    """Sizes and pictures aside."""
+    """Sizes and images aside."""
     return rig.names == other.names and all(
         a.model == b.model
         and torch.allclose(a.resized(b.size_hw).K, b.K)
@@ -68,10 +68,10 @@ class Stitching:
 
     @classmethod
     def of_file(
-        cls, facts: Mapping[str, Any], options: RigOptions, device: torch.device
+        cls, metadata: Mapping[str, Any], options: RigOptions, device: torch.device
     ) -> "Stitching":
         """What an exported file holds. Options that were given must agree with it."""
-        rig, stored = Rig(own_format.cameras_of(facts["rig"])), facts["panorama"]
+        rig, stored = Rig(own_format.cameras_of(metadata["rig"])), metadata["panorama"]
         for name in _PANORAMA_OPTIONS:
             given, kept = getattr(options, name), stored[name]
             if given not in (
@@ -87,7 +87,7 @@ class Stitching:
             RigOptions(**{name: stored[name] for name in _PANORAMA_OPTIONS}), device, rig=rig
         )
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What `of_file` reads."""
         options = dataclasses.replace(self._options, size="{}x{}".format(*self.target.size_hw))
         panorama = {name: getattr(options, name) for name in _PANORAMA_OPTIONS}
@@ -157,13 +157,13 @@ class Stitching:
             names.append(
                 (camera.name, tuple(places[np.abs(places - axis).sum(1).argmin()]), colour)
             )
-        picture = Image.fromarray(pixels)
-        draw, font = ImageDraw.Draw(picture), ImageFont.load_default(max(12, picture.width // 100))
+        image = Image.fromarray(pixels)
+        draw, font = ImageDraw.Draw(image), ImageFont.load_default(max(12, image.width // 100))
         for name, (x, y), colour in names:
             *_, width, height = draw.textbbox((0, 0), name, font)
             corner = (
-                max(0, min(x - width / 2, picture.width - width)),
-                max(0, min(y - height / 2, picture.height - height)),
+                max(0, min(x - width / 2, image.width - width)),
+                max(0, min(y - height / 2, image.height - height)),
             )
             draw.text(
                 corner,
@@ -173,4 +173,4 @@ class Stitching:
                 stroke_width=2,
                 stroke_fill=tuple(each // 2 for each in colour),
             )
-        return picture
+        return image

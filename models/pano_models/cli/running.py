@@ -11,16 +11,16 @@ from PIL import Image
 from rich.progress import Progress
 from torch import Tensor
 
-from pano_models import coverage, pictures, videos
-from pano_models.cli.jobs import Job
 from pano_models.cli.memory import is_out_of_memory
-from pano_models.cli.overlap import Behind, ahead
+from pano_models.io import coverage, images, videos
+from pano_models.io.jobs import Job
+from pano_models.io.overlap import Behind, ahead
 from pano_models.progress import bar
 
 
 class Instant(NamedTuple):
     frames: list[Tensor]  # a uint8 [1, 3, H, W] for each source
-    seen: coverage.Seen | None = None  # of a lone picture that `pano stitch` wrote
+    seen: coverage.Seen | None = None  # of a lone image that `pano stitch` wrote
 
     def to(self, device: torch.device) -> Self:
         return self._replace(frames=[each.to(device) for each in self.frames])
@@ -31,9 +31,9 @@ Instants = Iterator[Instant]
 Work = Callable[[Job, Instants, float], Callable[[], None] | None]
 
 
-def _picture(path: Path, job: Job) -> Image.Image:
-    with pictures.naming(path) if len(job.sources) > 1 else contextlib.nullcontext():
-        return pictures.read_rgb(path)
+def _image(path: Path, job: Job) -> Image.Image:
+    with images.naming(path) if len(job.sources) > 1 else contextlib.nullcontext():
+        return images.read_rgb(path)
 
 
 def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -> None:
@@ -48,7 +48,7 @@ def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -
     def instants() -> Instants:
         total = min(clip.stated_frames for clip in clips) or None
         for frames in progress.track(ahead(zip(*streams)), total, description="Frames"):
-            yield Instant(list(map(pictures.as_batch, frames))).to(device)
+            yield Instant(list(map(images.as_batch, frames))).to(device)
         if not all(clip.frames_read for clip in clips):
             raise ValueError("there is no frame that can be read")
 
@@ -74,9 +74,9 @@ def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -
 
 def _read(job: Job) -> Instant | Exception:
     try:
-        found = [] if job.is_video else [_picture(path, job) for path in job.sources]
+        found = [] if job.is_video else [_image(path, job) for path in job.sources]
         seen = coverage.stamped(found[0]) if len(found) == 1 else None
-        return Instant(list(map(pictures.as_batch, found)), seen)
+        return Instant(list(map(images.as_batch, found)), seen)
     except (OSError, ValueError) as error:
         return error
 
@@ -111,5 +111,5 @@ def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str)
                 elif write := work(job, iter([instant.to(device)]), 0):
                     writer.run(reporting(job)(write))
     if failures:
-        kind = "inputs" if any(job.is_video for job in jobs) else "pictures"
+        kind = "inputs" if any(job.is_video for job in jobs) else "images"
         sys.exit(f"pano: {len(failures)} of {len(jobs)} {kind} failed")

@@ -12,13 +12,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pano_models import Segmenter, pictures, videos
-from pano_models.cli import jobs, models, results, running
+from pano_models.cli import models, running
 from pano_models.cli.options import RigOptions
-from pano_models.cli.overlap import Behind
 from pano_models.cli.rigs import Stitching
+from pano_models.io import images, jobs, results, videos
+from pano_models.io.overlap import Behind
+from pano_models.io.provenance import Stamp
 from pano_models.labels import VOID
-from pano_models.provenance import Stamp
+from pano_models.networks.segmenter import Segmenter
 
 _KINDS = ("overlays", "labels", "uncertainty")  # of results, and their folders
 Drawing = Callable[[], list[Image.Image]]  # of each kind that was asked for
@@ -33,25 +34,25 @@ class _Labeller:
     per_camera: bool
     uncertainty: bool
 
-    def _predict(self, picture: Tensor, wrap: bool) -> list[Tensor]:
+    def _predict(self, image: Tensor, wrap: bool) -> list[Tensor]:
         """uint8 [1, H, W]: the labels, and any uncertainty."""
-        height, width = picture.shape[2:]
+        height, width = image.shape[2:]
         if (factor := math.sqrt(self.max_pixels / (height * width))) < 1:
             size = max(1, round(width * factor)), max(1, round(height * factor))
-            smaller = pictures.as_picture(picture).resize(size, Image.Resampling.BICUBIC)
-            picture = pictures.as_batch(smaller).to(picture.device)
-        x = self.model.preprocessing(picture)
+            smaller = images.as_image(image).resize(size, Image.Resampling.BICUBIC)
+            image = images.as_batch(smaller).to(image.device)
+        x = self.model.preprocessing(image)
         if not self.uncertainty:
             return [self.model.predict(x, (height, width), wrap=wrap).byte()]
         labels, entropy = self.model.predict_with_uncertainty(x, (height, width), wrap=wrap)
         return [labels.byte(), (255 * entropy).round().byte()]
 
-    def _picture_and_maps(self, frames: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def _image_and_maps(self, frames: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         if self.stitching is None:
             return frames[0], self._predict(frames[0], self.wrap)
         stitcher = self.stitching.stitcher_for(frames)
         panorama = stitcher(frames)
-        if "rig" in self.model.facts:
+        if "rig" in self.model.metadata:
             return panorama, [self.model.labels_of_frames(frames).byte()]  # type: ignore[operator]
         if self.per_camera:
             maps = zip(*(self._predict(frame, False) for frame in frames))
@@ -59,12 +60,12 @@ class _Labeller:
         return panorama, [stitcher.mask(each) for each in self._predict(panorama, self.wrap)]
 
     def __call__(self, instant: running.Instant) -> Drawing:
-        picture, predicted = self._picture_and_maps(instant.frames)
-        picture, maps = picture.cpu(), [each[0].cpu().numpy() for each in predicted]
+        image, predicted = self._image_and_maps(instant.frames)
+        image, maps = image.cpu(), [each[0].cpu().numpy() for each in predicted]
         if instant.seen is not None and self.stitching is None:
             maps = [np.where(instant.seen, each, VOID) for each in maps]
         return lambda: [
-            pictures.overlay(pictures.as_picture(picture), maps[0], self.model.classes),
+            images.overlay(images.as_image(image), maps[0], self.model.classes),
             *map(Image.fromarray, maps),
         ]
 
@@ -89,16 +90,16 @@ def run(
 ) -> None:  # fmt: skip
     model = models.for_inference(weights, device, precision)
     stitching = None
-    if "rig" in model.facts:
+    if "rig" in model.metadata:
         if per_camera or uncertainty:
             raise ValueError(f"{weights} holds a rig, and gives only the panorama's labels")
-        stitching = Stitching.of_file(model.facts, options, model.device)
+        stitching = Stitching.of_file(model.metadata, options, model.device)
     elif options.rig is not None:
         stitching = Stitching(options, model.device)
     elif per_camera or options != RigOptions():
         raise ValueError("--per-camera and the options of the rig and the panorama need --rig")
     if models.is_exported(weights):
-        if wrap not in (None, exported := model.facts.get("wrap", False)):
+        if wrap not in (None, exported := model.metadata.get("wrap", False)):
             raise ValueError(f"{weights} was exported {'with' if exported else 'without'} --wrap")
         wrap = exported
     elif wrap is None:
@@ -114,8 +115,8 @@ def run(
 
     def write(draw: Drawing, job: jobs.Job) -> None:
         stamp = Stamp.of("", job.sources)
-        for picture, (kind, path) in zip(draw(), _results(job, out, kinds)):
-            pictures.write(picture, path, str(stamp._replace(kind=kind)))
+        for image, (kind, path) in zip(draw(), _results(job, out, kinds)):
+            images.write(image, path, str(stamp._replace(kind=kind)))
         remove_stale(job, _KINDS[len(kinds) :])
 
     def work(job: jobs.Job, instants: running.Instants, fps: float) -> Callable[[], None] | None:
@@ -129,9 +130,9 @@ def run(
                 add(np.asarray(overlay))
                 if index == 0:  # A run that ends early must not leave a mix of old and new frames.
                     remove_stale(job, _KINDS)
-                for picture, kind in zip(maps, kinds[1:]):
+                for image, kind in zip(maps, kinds[1:]):
                     path = job.result(out / kind) / f"{index:06}.png"
-                    pictures.write(picture, path, str(stamp._replace(kind=kind)))
+                    images.write(image, path, str(stamp._replace(kind=kind)))
 
             for index, instant in enumerate(instants):
                 writer.run(write_frame, label(instant), index)

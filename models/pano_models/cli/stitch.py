@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from pano_kernels.geometry import Stitcher
-from pano_models import coverage, pictures, videos
-from pano_models.cli import jobs, results, running
+from pano_models.cli import running
 from pano_models.cli.options import RigOptions
 from pano_models.cli.rigs import Stitching
-from pano_models.provenance import Stamp
+from pano_models.io import coverage, images, jobs, results, videos
+from pano_models.io.provenance import Stamp
 
 
 def _destinations(planned: Sequence[jobs.Job], out: Path) -> dict[jobs.Job, Path]:
-    """`out` is a folder, unless it has the suffix of a picture or a video."""
-    suffixes = (".mp4",) if planned[0].is_video else (".png", *pictures.JPEG_SUFFIXES)
-    if out.is_dir() or out.suffix.lower() not in pictures.SUFFIXES + videos.SUFFIXES:
+    """`out` is a folder, unless it has the suffix of an image or a video."""
+    suffixes = (".mp4",) if planned[0].is_video else (".png", *images.JPEG_SUFFIXES)
+    if out.is_dir() or out.suffix.lower() not in images.SUFFIXES + videos.SUFFIXES:
         placed = results.place(planned, lambda job: [("panorama", job.result(out, suffixes[0]))])
         return {job: job.result(out, suffixes[0]) for job in placed}
     if len(planned) > 1:
@@ -32,7 +32,7 @@ def _destinations(planned: Sequence[jobs.Job], out: Path) -> dict[jobs.Job, Path
     return {planned[0]: out}
 
 
-def _check_picture(panorama: Path) -> Path:
+def _check_image(panorama: Path) -> Path:
     return panorama.with_suffix(".check.png")
 
 
@@ -41,7 +41,7 @@ def run(
 ) -> None:
     stitching = Stitching(options, device)
     paths = _destinations(jobs.of_rig(stitching.rig, inputs, [out]), out)
-    checks = [_check_picture(next(iter(paths.values())))] if check else []
+    checks = [_check_image(next(iter(paths.values())))] if check else []
     for path in checks:
         results.check_replaceable("check", path)
 
@@ -51,19 +51,19 @@ def run(
 
     def work(job: jobs.Job, instants: running.Instants, fps: float) -> None:
         path, stamp = paths[job], Stamp.of("panorama", job.sources)
-        results.remove_stale("check", _check_picture(path))
+        results.remove_stale("check", _check_image(path))
         writing = videos.writing(path, fps, str(stamp)) if job.is_video else None
         with writing or contextlib.nullcontext() as add:
             for frames, _ in instants:
                 stitcher = stitching.stitcher_for(frames)
-                panorama = pictures.as_picture(stitcher(frames))
+                panorama = images.as_image(stitcher(frames))
                 if add:
                     add(np.asarray(panorama))
                 else:
                     comment = str(stamp._replace(coverage=coverage_of(stitcher)))
-                    pictures.write(panorama, path, comment)
+                    images.write(panorama, path, comment)
                 if checks:
                     outlined = stitching.outlined(panorama, stitcher)
-                    pictures.write(outlined, checks.pop(), str(Stamp("check")))
+                    images.write(outlined, checks.pop(), str(Stamp("check")))
 
     running.run(list(paths), work, device, "Stitching")

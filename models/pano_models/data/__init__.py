@@ -1,4 +1,4 @@
-"""Labelled and unlabelled pictures in their datasets' own layouts. See docs/training.md."""
+"""Labelled and unlabelled images in their datasets' own layouts. See docs/training.md."""
 
 from pano_models.data.dataset import Dataset, open_dataset
 

@@ -1,4 +1,4 @@
-"""A checked list of pictures, with their labels turned into one set of classes."""
+"""A checked list of images, with their labels turned into one set of classes."""
 
 import hashlib
 import os
@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from pano_models import pictures, provenance
 from pano_models.data import label_files, layouts
 from pano_models.data.class_maps import MOST_IDS, class_set, place_among, refuse_near_misses
 from pano_models.data.sources import Labels, Sample, Source, find
+from pano_models.io import images, provenance
 from pano_models.labels import VOID, Classes, are_numbered, check_count
 
 Location = str | os.PathLike[str]
@@ -33,26 +33,26 @@ class Dataset:
 
     def read(self, index: int) -> tuple[Image.Image, Labels | None]:
         sample = self.samples[index]
-        with pictures.naming(sample.picture):
-            picture = pictures.read_rgb(sample.picture)
+        with images.naming(sample.image):
+            image = images.read_rgb(sample.image)
         if sample.label is None:
-            return picture, None
+            return image, None
         ids = label_files.read(sample.label, sample.decode)
         labels = ids if sample.lookup is None else sample.lookup.take(ids)
         if sample.black_is_void:
-            labels[~np.asarray(picture).any(2)] = VOID
-        return picture, labels
+            labels[~np.asarray(image).any(2)] = VOID
+        return image, labels
 
     def with_labels(self, paths: Sequence[Path]) -> Self:
         return replace(
-            self, samples=[Sample(each.picture, path) for each, path in zip(self.samples, paths)]
+            self, samples=[Sample(each.image, path) for each, path in zip(self.samples, paths)]
         )
 
     @property
     def fingerprint(self) -> str:
-        """Changes when a picture is added, dropped or renamed, or a class's share changes."""
-        facts = [each.picture.name for each in self.samples], self.classes, self.pixel_counts
-        return f"{len(self)} pictures, {hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}"
+        """Changes when an image is added, dropped or renamed, or a class's share changes."""
+        summary = [each.image.name for each in self.samples], self.classes, self.pixel_counts
+        return f"{len(self)} pictures, {hashlib.sha256(ascii(summary).encode()).hexdigest()[:16]}"
 
 
 def _find_all(
@@ -172,7 +172,7 @@ def open_for_model(
     class_map: Location | None = None,
     to_score: bool = True,
 ) -> Dataset:
-    """Labelled pictures for a trained model. Ids without names are the model's.
+    """Labelled images for a trained model. Ids without names are the model's.
 
     To score it, they have the classes that `classes` or a class map chose. Failing that, they have
     the model's and then all others, so that no labelled pixel is left out. To train it further,

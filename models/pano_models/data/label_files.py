@@ -1,4 +1,4 @@
-"""The ids in a label picture, and what shows that it holds something else."""
+"""The ids in a label image, and what shows that it holds something else."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from pano_models import pictures
 from pano_models.data.class_maps import MOST_IDS
+from pano_models.io import images
 from pano_models.labels import VOID, Colour
 
 Ids = npt.NDArray[Any]
@@ -20,14 +20,12 @@ _FINEST_GREY_STEP = 4
 _BRIGHT = 64
 
 
-def indices(picture: Image.Image) -> Ids:
+def indices(image: Image.Image) -> Ids:
     """Grey values, or a palette's indices."""
-    ids = np.asarray(picture)
+    ids = np.asarray(image)
     if ids.ndim == 3:
         if ids.shape[2] > 2 and (ids[..., :1] != ids[..., 1:3]).any():
-            raise ValueError(
-                "it holds colours; a label picture must hold ids, in grey or a palette"
-            )
+            raise ValueError("it holds colours; a label image must hold ids, in grey or a palette")
         ids = ids[..., 0]
     if ids.dtype.kind == "f" or ids.min() < 0 or ids.max() >= MOST_IDS:
         raise ValueError(f"its ids must be whole numbers below {MOST_IDS}")
@@ -39,9 +37,9 @@ def _packed(rgb: object) -> Ids:
     return red << 16 | green << 8 | blue
 
 
-def numbers_in_colours(picture: Image.Image) -> Ids:
+def numbers_in_colours(image: Image.Image) -> Ids:
     """Stanford's. Its colour for no data lies past the ids, and becomes 0."""
-    numbers = _packed(picture.convert("RGB"))
+    numbers = _packed(image.convert("RGB"))
     return np.where(numbers < MOST_IDS, numbers, 0)
 
 
@@ -51,8 +49,8 @@ class ColourTable:
 
     colours: Sequence[Colour]
 
-    def __call__(self, picture: Image.Image) -> Ids:
-        pixels, known = _packed(picture.convert("RGB")), _packed(self.colours)
+    def __call__(self, image: Image.Image) -> Ids:
+        pixels, known = _packed(image.convert("RGB")), _packed(self.colours)
         order = known.argsort()
         ids = order[np.searchsorted(known, pixels, sorter=order) % len(known)]
         if len(stray := pixels[known[ids] != pixels]):
@@ -61,8 +59,8 @@ class ColourTable:
 
 
 def read(path: Path, decode: Decoder) -> Ids:
-    with pictures.naming(path):
-        return decode(pictures.read_upright(path))
+    with images.naming(path):
+        return decode(images.read_upright(path))
 
 
 def _has_soft_edges(ids: Ids) -> bool:
@@ -76,7 +74,7 @@ def _has_soft_edges(ids: Ids) -> bool:
 def refuse_grey_levels(id_counts: Ids, examples: Mapping[int, Path]) -> None:
     """Of ids without names, in which white would be taken for void.
 
-    `examples` has a label picture for each id.
+    `examples` has a label image for each id.
     """
     present = id_counts[:VOID].nonzero()[0]
     largest, has_white = int(present.max(initial=0)), bool(id_counts[VOID])

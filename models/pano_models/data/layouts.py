@@ -1,15 +1,15 @@
-"""Where each dataset keeps its pictures and labels."""
+"""Where each dataset keeps its images and labels."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pano_models import pictures
 from pano_models.data import legends
 from pano_models.data.class_maps import STORED_IDS
-from pano_models.data.folders import LABEL_ENDINGS, LABEL_FOLDERS, pictures_in
 from pano_models.data.legends import Legend
+from pano_models.io import images
+from pano_models.io.folders import LABEL_ENDINGS, LABEL_FOLDERS, images_in
 
 _USUAL_SPLITS = ("train", "val", "test")
 _LONGER_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
@@ -18,8 +18,8 @@ _LONGER_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "valida
 @dataclass(frozen=True)
 class Layout:
     name: str
-    pictures: str  # a glob, in which {} is a split
-    pattern: str  # for a picture's path below the root...
+    images: str  # a glob, in which {} is a split
+    pattern: str  # for an image's path below the root...
     labels: tuple[str, ...]  # ...and what replaces it, to give each path that its label may have
     legend: Callable[[Path], Legend] = lambda root: Legend()
     class_sets: tuple[str, ...] = ()  # the usual one first
@@ -28,18 +28,18 @@ class Layout:
     marker: str = "*"  # a glob that must match too
 
     def has_splits(self, root: Path) -> bool:
-        return "{}" in self.pictures
+        return "{}" in self.images
 
     def find(self, root: Path, split: str) -> Iterator[Path]:
-        for glob in dict.fromkeys(map(self.pictures.format, self.splits.get(split, [split]))):
+        for glob in dict.fromkeys(map(self.images.format, self.splits.get(split, [split]))):
             for path in root.glob(glob):
                 hidden = any(each.startswith(".") for each in path.relative_to(root).parts)
-                if path.suffix.lower() in pictures.SUFFIXES and not hidden:
+                if path.suffix.lower() in images.SUFFIXES and not hidden:
                     yield path
 
-    def label_of(self, root: Path, picture: Path) -> Path:
+    def label_of(self, root: Path, image: Path) -> Path:
         """The first that exists, or else the usual one."""
-        relative = picture.relative_to(root).as_posix()
+        relative = image.relative_to(root).as_posix()
         paths = [root / re.sub(self.pattern, each, relative) for each in self.labels]
         return next(filter(Path.exists, paths), paths[0])
 
@@ -50,15 +50,15 @@ class Layout:
 
 
 class _Mixed(Layout):
-    """Labels may lie among the pictures, and `pictures` is their folder."""
+    """Labels may lie among the images, and `images` is their folder."""
 
     def find(self, root: Path, split: str) -> Iterator[Path]:
-        for name in dict.fromkeys(map(self.pictures.format, self.splits.get(split, [split]))):
-            yield from pictures_in(root / name) if (root / name).is_dir() else ()
+        for name in dict.fromkeys(map(self.images.format, self.splits.get(split, [split]))):
+            yield from images_in(root / name) if (root / name).is_dir() else ()
 
 
 class _Listed(Layout):
-    """Pascal VOC's: all pictures lie together, and any splits are lists of them."""
+    """Pascal VOC's: all images lie together, and any splits are lists of them."""
 
     def has_splits(self, root: Path) -> bool:
         usual = {name for each in _USUAL_SPLITS for name in self.splits.get(each, [each])}
@@ -125,12 +125,12 @@ def _cityscapes(name: str, suffix: str) -> Layout:
 
 def _folders() -> Iterator[Layout]:
     endings = ("", *LABEL_ENDINGS)
-    for images in ("images", "img_dir"):
-        folders = LABEL_FOLDERS[images]
+    for name in ("images", "img_dir"):
+        folders = LABEL_FOLDERS[name]
         labels = tuple(rf"\1{folder}/\2{ending}.png" for folder in folders for ending in endings)
-        for glob in (f"{{}}/{images}/**/*", f"{images}/{{}}/**/*", f"{images}/**/*"):
+        for glob in (f"{{}}/{name}/**/*", f"{name}/{{}}/**/*", f"{name}/**/*"):
             yield Layout(
-                "folder", glob, rf"^((?:[^/]+/)??){images}/(.*)\.\w+$", labels, splits=_LONGER_NAMES
+                "folder", glob, rf"^((?:[^/]+/)??){name}/(.*)\.\w+$", labels, splits=_LONGER_NAMES
             )
 
 
@@ -185,7 +185,7 @@ LAYOUTS = (
     _voc("cvat", "labelmap.txt", legends.cvat),
     *_folders(),
 )
-UNLABELLED = _Mixed("pictures", "", "", ())
+UNLABELLED = _Mixed("images", "", "", ())
 
 
 def locate(source: str, split: str, labelled: bool) -> tuple[Layout, Path]:
@@ -198,7 +198,7 @@ def locate(source: str, split: str, labelled: bool) -> tuple[Layout, Path]:
     found = [each for each in named or LAYOUTS if each.is_at(root, split)] or named
     if sum(each.legend is legends.stanford for each in found) > 1:
         raise ValueError(
-            f"{root} has both kinds of picture; say stanford-pinhole:{root} or stanford-pano:{root}"
+            f"{root} has both kinds of image; say stanford-pinhole:{root} or stanford-pano:{root}"
         )
     if not found and labelled:
         names = ", ".join(dict.fromkeys(each.name for each in LAYOUTS if each.name != "folder"))

@@ -13,7 +13,7 @@ from pano_models.data.class_maps import Meanings, meanings_of
 class Legend(NamedTuple):
     meanings: Meanings | None = None
     decode: label_files.Decoder = label_files.indices
-    black_is_void: bool = False  # in the picture
+    black_is_void: bool = False  # in the image
 
 
 def _lines(path: Path) -> list[str]:
@@ -68,7 +68,7 @@ def cvat(root: Path) -> Legend:
 
 
 def listed_stems(root: Path) -> dict[str, set[str]]:
-    """VOC's lists of the pictures in each split, by the split's name in lower case."""
+    """VOC's lists of the images in each split, by the split's name in lower case."""
     found = {}
     for path in root.glob("ImageSets/Segmentation/*.txt"):
         with text_files.naming(str(path)):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from pano_models import pictures, provenance
 from pano_models.data import label_files, layouts
 from pano_models.data.class_maps import CLASS_SETS, MOST_IDS, ClassMap, Meanings
+from pano_models.io import images, provenance
 from pano_models.labels import VOID
 from pano_models.progress import track
 
@@ -22,39 +22,37 @@ _FAULTS_SHOWN = 10
 
 
 class Sample(NamedTuple):
-    picture: Path
+    image: Path
     label: Path | None = None
     lookup: Labels | None = None  # from stored ids to labels; None keeps them
     decode: label_files.Decoder = label_files.indices
     black_is_void: bool = False
 
 
-class _Reading(NamedTuple):
+class _Summary(NamedTuple):
     digests: list[bytes]
     ids: label_files.Ids = np.zeros(0, int)  # those that occur...
     counts: label_files.Ids = np.zeros(0, int)  # ...and how often
 
 
-def _read(sample: Sample, known: npt.NDArray[np.bool_]) -> _Reading:
-    with pictures.naming(sample.picture):
-        size = pictures.read_rgb(sample.picture).size[::-1]
+def _read(sample: Sample, known: npt.NDArray[np.bool_]) -> _Summary:
+    with images.naming(sample.image):
+        size = images.read_rgb(sample.image).size[::-1]
     if sample.label is None:
-        return _Reading([provenance.file_digest(sample.picture)])
+        return _Summary([provenance.file_digest(sample.image)])
     if not sample.label.exists():
-        raise ValueError(f"{sample.picture} has no label; {sample.label} is missing")
+        raise ValueError(f"{sample.image} has no label; {sample.label} is missing")
     ids = label_files.read(sample.label, sample.decode)
     if ids.shape != size:
-        raise ValueError(
-            "{} is {}x{}, but its picture {}x{}".format(sample.label, *ids.shape, *size)
-        )
+        raise ValueError("{} is {}x{}, but its image {}x{}".format(sample.label, *ids.shape, *size))
     present = (counts := np.bincount(ids.ravel())).nonzero()[0]
     if len(unknown := present[~known[present]]):
         raise ValueError(
             f"{sample.label} has the unknown id {', '.join(map(str, unknown[:5]))}; a class map "
             "can name it, or make it void"
         )
-    digests = [provenance.file_digest(each) for each in (sample.picture, sample.label)]
-    return _Reading(digests, present, counts[present])
+    digests = [provenance.file_digest(each) for each in (sample.image, sample.label)]
+    return _Summary(digests, present, counts[present])
 
 
 @dataclass
@@ -88,13 +86,13 @@ class Source:
             readings = [pool.submit(_read, sample, known) for sample in self.samples]
             for sample, future in zip(self.samples, track(readings, f"Checking {self.root.name}")):
                 try:
-                    reading = future.result()
+                    summary = future.result()
                 except ValueError as error:
                     faults.append(str(error))
                     continue
-                self.digests += reading.digests
-                self.id_counts[reading.ids] += reading.counts
-                examples |= dict.fromkeys(reading.ids.tolist(), sample.label)
+                self.digests += summary.digests
+                self.id_counts[summary.ids] += summary.counts
+                examples |= dict.fromkeys(summary.ids.tolist(), sample.label)
         finally:
             pool.shutdown(cancel_futures=True)
         if faults:
@@ -102,16 +100,14 @@ class Source:
             lines = [f"{self.root} has {len(faults)} faulty samples:", *faults[:_FAULTS_SHOWN]]
             raise ValueError("\n  ".join(lines + more))
         if self.meanings is None:
-            with pictures.naming(self.root):
+            with images.naming(self.root):
                 label_files.refuse_grey_levels(self.id_counts, examples)
 
 
 def find(source: str, split: str, labelled: bool, class_map: Path | None) -> Source:
     layout, root = layouts.locate(source, split, labelled)
     if not (paths := sorted(layout.find(root, split))):
-        raise ValueError(
-            f"{root} has no pictures in the split {split!r} of the {layout.name} layout"
-        )
+        raise ValueError(f"{root} has no images in the split {split!r} of the {layout.name} layout")
     if not labelled:
         return Source(layout, root, [Sample(path) for path in paths])
     class_map = class_map or next(root.glob(CLASS_MAP_NAME), None)

@@ -11,12 +11,14 @@ from rich.table import Column, Table
 
 import pano_kernels as pk
 from pano_kernels.geometry import Cylinder, Stitcher
-from pano_models import load_model, optimize, pictures
 from pano_models.demo.sheet import draw
 from pano_models.evaluation import scores
+from pano_models.io import images
+from pano_models.optimization import optimize
 from pano_models.street import Street, render
 from pano_models.street.folders import three_cameras
 from pano_models.timing import latencies
+from pano_models.weights.loader import load_model
 
 WEIGHTS = Path(__file__).with_name("synthetic-street-only.safetensors")
 _CAMERA_SIZE, _PANORAMA_SIZE = (240, 160), (384, 128)  # width first
@@ -53,7 +55,7 @@ def run(out: Path, comment: str, device: torch.device) -> None:
     sheet = draw(
         {camera.name: frame for camera, frame in cameras}, panorama, labels, truth, model.classes
     )
-    pictures.write(sheet, out, comment)
+    images.write(sheet, out, comment)
     stitch = functools.partial(stitcher, frames)
     segment = tuple(functools.partial(each.predict, x) for each in (fast, model))
     Console().print(_times({"Stitch three cameras": (stitch, stitch), "Segment": segment}, device))

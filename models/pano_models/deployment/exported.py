@@ -13,7 +13,7 @@ from pano_kernels.export.onnx import graphs
 from pano_kernels.export.ports import Runner
 from pano_kernels.export.tensorrt import builder
 from pano_models.networks.segmenter import METADATA_KEY, Coarse, Segmenter
-from pano_models.weights import own_format, reading
+from pano_models.weights import own_format, reader
 
 
 def open_runner(path: Path, device: torch.device | str) -> Runner:
@@ -31,7 +31,7 @@ def _engine_metadata(path: Path, engine: export.Engine) -> dict[str, str]:
 
 
 class Exported(Segmenter):
-    """A picture of another size than the file's is resized for it, and its results back."""
+    """An image of another size than the file's is resized for it, and its results back."""
 
     align_corners = False
     anchor: Tensor
@@ -41,14 +41,14 @@ class Exported(Segmenter):
         self.path = Path(path)
         self.runner = runner = open_runner(self.path, device)
         if isinstance(runner, export.Engine):
-            metadata = _engine_metadata(self.path, runner)
+            stored = _engine_metadata(self.path, runner)
         else:
             assert isinstance(runner, export.Session)
-            metadata = runner.metadata
-        if METADATA_KEY not in metadata:
+            stored = runner.metadata
+        if METADATA_KEY not in stored:
             raise ValueError(f"{path} does not name its classes; write it with pano export")
-        with reading.naming(path):
-            self.facts, self.classes, self.preprocessing = own_format.parse(metadata)
+        with reader.naming(path):
+            self.metadata, self.classes, self.preprocessing = own_format.parse(stored)
         first, last = runner.inputs[0], runner.outputs[0]
         self.gives_labels = first.dtype == torch.uint8
         if (
@@ -56,7 +56,7 @@ class Exported(Segmenter):
             or len(first.shape) != 4
             or len(last.shape) != 4 - self.gives_labels
         ):
-            raise ValueError(f"{path} must take one picture at a time, but takes {first}")
+            raise ValueError(f"{path} must take one image at a time, but takes {first}")
         self.register_buffer("anchor", torch.empty(0, device=runner.device))
 
     @property
@@ -68,9 +68,9 @@ class Exported(Segmenter):
         return self.runner.run([each.permute(0, 2, 3, 1) for each in frames])[0].long()
 
     def _fitted(self, x: Tensor, wrap: bool) -> Sequence[Tensor]:
-        if "rig" in self.facts or len(self.runner.inputs) > 1:
+        if "rig" in self.metadata or len(self.runner.inputs) > 1:
             raise ValueError(f"{self.path} takes a rig's frames; export the model without --rig")
-        if wrap and not self.facts.get("wrap"):
+        if wrap and not self.metadata.get("wrap"):
             raise ValueError(f"{self.path} cannot wrap; export it with --wrap")
         shape = self.runner.inputs[0].shape
         size = shape[1:3] if self.gives_labels else shape[2:]
@@ -89,6 +89,6 @@ class Exported(Segmenter):
     ) -> Tensor:
         if not self.gives_labels:
             return super().predict(x, size, wrap=wrap)
-        pictures = map(self.preprocessing.undo, self._fitted(x, wrap))
-        labels = torch.cat([self.labels_of_frames([each]) for each in pictures])[:, None].byte()
+        images = map(self.preprocessing.undo, self._fitted(x, wrap))
+        labels = torch.cat([self.labels_of_frames([each]) for each in images])[:, None].byte()
         return F.interpolate(labels, size or x.shape[2:], mode="nearest-exact")[:, 0].long()

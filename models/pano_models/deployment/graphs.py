@@ -10,15 +10,15 @@ from pano_models.networks.segmenter import METADATA_KEY, Segmenter
 
 
 class Logits(nn.Module):
-    """From a preprocessed picture [B, 3, H, W] to logits. `facts` join the file's metadata."""
+    """From a preprocessed image [B, 3, H, W] to logits. `metadata` join the file's metadata."""
 
-    def __init__(self, model: Segmenter, *, wrap: bool = False, **facts: Any) -> None:
+    def __init__(self, model: Segmenter, *, wrap: bool = False, **metadata: Any) -> None:
         super().__init__()
-        self.model, self.wrap, self.facts = model, wrap, facts
+        self.model, self.wrap, self.metadata = model, wrap, metadata
 
     def export_metadata(self) -> dict[str, str]:
         description = json.loads(self.model.export_metadata()[METADATA_KEY])
-        return {METADATA_KEY: json.dumps({**description, "wrap": self.wrap, **self.facts})}
+        return {METADATA_KEY: json.dumps({**description, "wrap": self.wrap, **self.metadata})}
 
     def forward(self, x: Tensor) -> Any:
         return self.model.logits(x, wrap=self.wrap)
@@ -37,17 +37,17 @@ class Pipeline(Logits):
         stitcher: Stitcher | None = None,
         *,
         wrap: bool = False,
-        **facts: Any,
+        **metadata: Any,
     ) -> None:
-        super().__init__(model, wrap=wrap, **facts)
+        super().__init__(model, wrap=wrap, **metadata)
         if stitcher is not None and stitcher.affine is not None:
             raise ValueError("Pipeline normalises for the model; give the Stitcher no mean and std")
         self.stitcher = stitcher
 
     def forward(self, *frames: Tensor) -> tuple[Tensor, Tensor]:
         planes = [each.float().permute(0, 3, 1, 2) for each in frames]
-        (picture,) = planes if self.stitcher is None else [self.stitcher(planes)]
-        x = self.model.preprocessing.normalise(picture)
+        (image,) = planes if self.stitcher is None else [self.stitcher(planes)]
+        x = self.model.preprocessing.normalise(image)
         coarse = self.model.coarse_logits(x, x.shape[2:], self.wrap)
         labels = self.model.labels_of(coarse)
         return (

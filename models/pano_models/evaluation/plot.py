@@ -11,7 +11,7 @@ from pano_models.labels import Classes
 
 
 def polar(scores: Scores, offset: float) -> Image.Image:
-    """IoU and accuracy around the circle, with the picture's middle at the top."""
+    """IoU and accuracy around the circle, with the image's middle at the top."""
     with needing("train", "the plot"):
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure

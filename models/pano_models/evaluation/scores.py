@@ -67,7 +67,7 @@ class Scores:
 
     @property
     def directions(self) -> list[dict[str, Any]]:
-        """From the picture's left edge on."""
+        """From the image's left edge on."""
         return [_summary(each, self.names) for each in self.confusion]
 
 

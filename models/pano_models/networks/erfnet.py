@@ -1,4 +1,4 @@
-"""ERFNet (Romera et al., 2018). Odd sizes round up, and the logits are cropped to the picture."""
+"""ERFNet (Romera et al., 2018). Odd sizes round up, and the logits are cropped to the image."""
 
 import torch
 import torch.nn.functional as F

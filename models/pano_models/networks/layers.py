@@ -8,9 +8,9 @@ from pano_kernels.ops._core import backends
 
 
 def recomputed(x: Tensor, *layers: nn.Module) -> Tensor:
-    """Runs layers that have wide inner maps, no randomness and no statistics.
+    """Runs layers that have wide inner feature maps, no randomness and no statistics.
 
-    Training on a CPU computes those maps again for the backward pass, since keeping them in fresh
+    Training on a CPU computes them again for the backward pass, since keeping them in fresh
     memory costs nearly as much time.
     """
 

@@ -1,6 +1,6 @@
 """The Mix Transformer encoder of SegFormer and Trans4PASS.
 
-It works on channels-last maps throughout, so its linear layers are 1×1 convolutions.
+It works on channels-last tensors throughout, so its linear layers are 1×1 convolutions.
 """
 
 from collections import OrderedDict
@@ -117,7 +117,7 @@ class Block(nn.Module):
 
 
 class MixTransformer(nn.Module):
-    """Gives the four stages' maps, at strides 4 to 32. `eps` is for blocks' and stages' norms."""
+    """Gives the four stages' feature maps, at strides 4 to 32. `eps` is for their norms."""
 
     def __init__(self, size: Size, *, deformable_stem: bool, eps: float) -> None:
         super().__init__()

@@ -38,7 +38,7 @@ def _bottleneck(
 
 
 class ResNet(nn.Module):
-    """Gives the four stages' maps. A stage's `dilations` are its blocks'; the last one repeats."""
+    """Gives four stages' feature maps. A stage's `dilations` are its blocks'; the last repeats."""
 
     def __init__(
         self,

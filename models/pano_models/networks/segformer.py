@@ -24,6 +24,8 @@ class SegFormer(Segmenter):
     def run(self, x: Tensor, aux: bool) -> Heads:
         stages = self.encoder(x)
         size = stages[0].shape[2:]
-        maps = [resize(branch(stage), size, False) for branch, stage in zip(self.branches, stages)]
-        feature = self.fuse(torch.cat(maps[::-1], 1))
+        features = [
+            resize(branch(stage), size, False) for branch, stage in zip(self.branches, stages)
+        ]
+        feature = self.fuse(torch.cat(features[::-1], 1))
         return Heads(self.classifier(self.dropout(feature)), None, feature, stages[-1])

@@ -31,16 +31,16 @@ class Preprocessing:
         if not (len(self.mean) == len(self.std) == 3 and finite and min(self.std) > 0):
             raise ValueError(f"preprocessing needs three means and three positive stds, got {self}")
 
-    def __call__(self, pictures: Tensor) -> Tensor:
+    def __call__(self, images: Tensor) -> Tensor:
         """uint8 RGB [B, 3, H, W] to a network's float32 input."""
-        if pictures.dtype != torch.uint8:
-            raise TypeError(f"preprocessing takes uint8 pictures, got {pictures.dtype}")
-        return self.normalise(pictures)
+        if images.dtype != torch.uint8:
+            raise TypeError(f"preprocessing takes uint8 images, got {images.dtype}")
+        return self.normalise(images)
 
-    def normalise(self, pictures: Tensor) -> Tensor:
+    def normalise(self, images: Tensor) -> Tensor:
         """The same for any values from 0 to 255."""
-        mean, std = self._tensors(pictures)
-        return (pictures / 255).sub_(mean).div_(std)
+        mean, std = self._tensors(images)
+        return (images / 255).sub_(mean).div_(std)
 
     def undo(self, x: Tensor) -> Tensor:
         """Back to uint8."""
@@ -55,7 +55,7 @@ IMAGENET = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 class Heads(NamedTuple):
-    """A network's maps, each at its own size: what training and adaptation work on."""
+    """A network's logits and feature maps, each at its own size, for training and adaptation."""
 
     main: Tensor  # logits
     aux: Tensor | None  # second logits, if asked for and the network has them
@@ -68,7 +68,7 @@ class Coarse(NamedTuple):
 
     logits: Tensor
     size: tuple[int, int]  # to which they go
-    columns: slice  # of that size, which are the picture's
+    columns: slice  # of that size, which are the image's
 
 
 def wrap_margin(width: int) -> int:
@@ -93,14 +93,14 @@ class Segmenter(nn.Module):
 
     align_corners = True
     preprocessing = Preprocessing()
-    smallest_side = 1  # a smaller picture is enlarged first
+    smallest_side = 1  # a smaller image is enlarged first
     # The name and options that `create_model` takes to build it again.
     architecture: tuple[str, dict[str, Any]] | None = None
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         self.classes = Classes.numbered(num_classes)
-        self.facts: dict[str, Any] = {}  # the description of the exported file that this runs
+        self.metadata: dict[str, Any] = {}  # the description of the exported file that this runs
 
     @property
     def device(self) -> torch.device:
@@ -125,7 +125,7 @@ class Segmenter(nn.Module):
         raise NotImplementedError
 
     def heads(self, x: Tensor, *, aux: bool = True) -> Heads:
-        """Run the network on preprocessed pictures [B, 3, H, W], short of the last resize."""
+        """Run the network on preprocessed images [B, 3, H, W], short of the last resize."""
         return self.run(self.prepared(x), aux)
 
     def main_logits(self, x: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class Segmenter(nn.Module):
         if x.dim() != 4 or x.shape[1] != 3 or not x.is_floating_point():
             raise ValueError(
                 f"{type(self).__name__}: x must be floating-point [B, 3, H, W], got {x.dtype} "
-                f"{list(x.shape)}; model.preprocessing turns uint8 pictures into that"
+                f"{list(x.shape)}; model.preprocessing turns uint8 images into that"
             )
         x = resize(x, [max(side, self.smallest_side) for side in x.shape[2:]])
         return x.contiguous(memory_format=torch.channels_last)
@@ -173,7 +173,7 @@ class Segmenter(nn.Module):
     ) -> Tensor:
         """Labels, int64 [B, H, W] or of `size`, with 255 for void. Full-size logits never exist.
 
-        With `wrap`, each edge of a 360° picture is shown an eighth of its width from the other.
+        With `wrap`, each edge of a 360° image is shown an eighth of its width from the other.
         """
         return self.labels_of(self.coarse_logits(x, size or x.shape[-2:], wrap))
 

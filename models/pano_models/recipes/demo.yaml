@@ -1,4 +1,4 @@
-# The weights of `pano demo`, from the pictures of `pano street --out street --height 96 --scenes 240`.
+# The weights of `pano demo`, from the images of `pano street --out street --height 96 --scenes 240`.
 extends: default
 model: nano
 data: [street/pinhole, street/panorama]

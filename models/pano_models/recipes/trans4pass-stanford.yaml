@@ -1,4 +1,4 @@
-# On the pinhole pictures. The plus models were trained with loss.name=cross_entropy.
+# On the pinhole images. The plus models were trained with loss.name=cross_entropy.
 extends: trans4pass-cityscapes
 classes: stanford
 epochs: 40

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from pano_kernels.files import atomic_write, sync_folder
 from pano_kernels.geometry import Camera, Cylinder, Rig
-from pano_models import pictures
 from pano_models.data.sources import CLASS_MAP_NAME
+from pano_models.io import images
 from pano_models.progress import track
-from pano_models.street.rendering import render
+from pano_models.street.renderer import render
 from pano_models.street.scene import CLASSES, Street
 
 _RIG_FRAMES = 4
@@ -38,20 +38,20 @@ def _pinhole(street: Street, height: int, rng: np.random.Generator) -> tuple[Ten
 
 def _panorama(street: Street, height: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """From a mast, through another make of camera: warmer, and brighter in the shadows."""
-    picture, labels = render(
+    image, labels = render(
         street, Cylinder(5 * height, height), (0, 0, 2.4), rng.uniform(-180, 180)
     )
-    balanced = (picture / 255) ** 0.8 * torch.tensor([1.05, 1, 0.88])[:, None, None]
+    balanced = (image / 255) ** 0.8 * torch.tensor([1.05, 1, 0.88])[:, None, None]
     return (255 * balanced.clamp(max=1)).round().byte(), labels
 
 
 def _save(sample: tuple[Tensor, Tensor], folder: Path, name: str) -> None:
-    pictures.write(pictures.as_picture(sample[0][None]), folder / "images" / f"{name}.png")
-    pictures.write(Image.fromarray(sample[1].numpy()), folder / "labels" / f"{name}.png")
+    images.write(images.as_image(sample[0][None]), folder / "images" / f"{name}.png")
+    images.write(Image.fromarray(sample[1].numpy()), folder / "labels" / f"{name}.png")
 
 
 def _fill(out: Path, scenes: int, height: int, seed: int) -> None:
-    """No two pictures share a street, the rig's aside."""
+    """No two images share a street, the rig's aside."""
     for kind, (name, shoot) in enumerate((("pinhole", _pinhole), ("panorama", _panorama))):
         for part, (split, count) in enumerate((("train", scenes), ("val", -(-scenes // 4)))):
             for index in track(range(count), f"{name}/{split}"):

@@ -10,15 +10,18 @@ from pano_kernels.extras import needing
 with needing("train", "training"):
     import torch
 
-    from pano_models import Classes, Segmenter, create_model, load_model
+    from pano_models.catalogue import create_model
     from pano_models.data.dataset import has_split, open_dataset
+    from pano_models.labels import Classes
+    from pano_models.networks.segmenter import Segmenter
     from pano_models.training import settings
+    from pano_models.training.initialization import digest, open_validation, with_classes
     from pano_models.training.loop import Data, fit
     from pano_models.training.machine import Machine, process_count
     from pano_models.training.method import Context, Method, Stage, Step
     from pano_models.training.settings import TrainRecipe
-    from pano_models.training.starting import digest, open_validation, with_classes
     from pano_models.training.supervised import Supervised
+    from pano_models.weights.loader import load_model
 
 __all__ = [
     "Context",

@@ -1,4 +1,4 @@
-"""Turns one picture and its labels into a training sample. Both share every draw."""
+"""Turns one image and its labels into a training sample. Both share every draw."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 from torch import Tensor
 
 from pano_kernels.geometry import Gamma, Panoramic, Skew
-from pano_models import pictures
+from pano_models.io import images
 from pano_models.labels import VOID
 from pano_models.training.settings import Augment
 
@@ -19,7 +19,7 @@ Box = tuple[float, float, float, float]
 def _window(
     side: int, scaled: int, wanted: int, shift: int, rng: np.random.Generator
 ) -> tuple[float, float, int, int]:
-    """Along one axis: the part of the picture that is taken, its new length, and where it lands."""
+    """Along one axis: the part of the image that is taken, its new length, and where it lands."""
     first = int(rng.integers(max(0, scaled - wanted) + 1) + rng.integers(-shift, shift + 1))
     start = min(max(first, 0), scaled - 1)
     end = max(min(first + wanted, scaled), start + 1)
@@ -36,15 +36,15 @@ class Augmenter:
         )
 
     def _placed(
-        self, picture: Image.Image, labels: Image.Image, rng: np.random.Generator
+        self, image: Image.Image, labels: Image.Image, rng: np.random.Generator
     ) -> tuple[Image.Image, Image.Image]:
         """Only what the crop keeps is ever resized."""
         settings, size = self.settings, self.size
-        scaled = settings.resize or (picture.size[::-1] if settings.scale else size)
+        scaled = settings.resize or (image.size[::-1] if settings.scale else size)
         factor = rng.uniform(min(settings.scale), max(settings.scale)) if settings.scale else 1
         (top, bottom, height, y), (left, right, width, x) = (
             _window(side, max(1, round(new * factor)), wanted, settings.shift, rng)
-            for side, new, wanted in zip(picture.size[::-1], scaled, size)
+            for side, new, wanted in zip(image.size[::-1], scaled, size)
         )
         smooth = Image.Resampling.BILINEAR if settings.scale else Image.Resampling.BICUBIC
 
@@ -56,25 +56,23 @@ class Augmenter:
             canvas.paste(part, (x, y))
             return canvas
 
-        return place(picture, smooth, 0), place(labels, Image.Resampling.NEAREST, VOID)
+        return place(image, smooth, 0), place(labels, Image.Resampling.NEAREST, VOID)
 
     def __call__(
-        self, picture: Image.Image, labels: npt.NDArray[Any] | None, rng: np.random.Generator
+        self, image: Image.Image, labels: npt.NDArray[Any] | None, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         """uint8 [H, W, 3], and labels [H, W]. Absent labels become 0, and void in any padding."""
         settings = self.settings
-        ids = Image.new("L", picture.size) if labels is None else Image.fromarray(labels)
-        picture, ids = self._placed(picture, ids, rng)
+        ids = Image.new("L", image.size) if labels is None else Image.fromarray(labels)
+        image, ids = self._placed(image, ids, rng)
         if rng.random() < settings.flip:
-            picture, ids = (
-                each.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for each in (picture, ids)
-            )
+            image, ids = (each.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for each in (image, ids))
         if rng.random() < settings.blur:
-            picture = picture.filter(ImageFilter.GaussianBlur(settings.blur_radius))
-        x, y = pictures.as_batch(picture), torch.from_numpy(np.array(ids))[None]
+            image = image.filter(ImageFilter.GaussianBlur(settings.blur_radius))
+        x, y = images.as_batch(image), torch.from_numpy(np.array(ids))[None]
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        for chance, augment in self.batched:
-            if rng.random() < chance:
+        for probability, augment in self.batched:
+            if rng.random() < probability:
                 x, moved = augment(x, y, generator=generator)
                 y = y if moved is None else moved
         x = x[0].permute(1, 2, 0)

@@ -12,9 +12,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from pano_models import coverage
 from pano_models.data import Dataset
 from pano_models.data.sources import Labels
+from pano_models.io import coverage
 from pano_models.labels import VOID
 from pano_models.training.augmentation import Augmenter
 from pano_models.training.settings import Augment
@@ -26,7 +26,7 @@ _START_METHOD = "fork" if sys.platform == "linux" else None
 
 
 class Batch(NamedTuple):
-    pictures: Tensor  # uint8 [B, 3, H, W]
+    images: Tensor  # uint8 [B, 3, H, W]
     labels: Tensor  # uint8 [B, H, W]
     seen: Tensor | None = None  # bool [B, H, W]: of panoramas, what a camera saw
 
@@ -36,13 +36,13 @@ def _order(count: int, *seed: int) -> Any:
     return np.random.default_rng(seed).permutation(count)
 
 
-def _with_coverage(picture: Image.Image, labels: Labels | None) -> npt.NDArray[np.int32]:
-    """Void only where no camera saw, so that augmentation moves both as one map."""
-    ids = np.zeros(picture.size[::-1], np.int32)
+def _with_coverage(image: Image.Image, labels: Labels | None) -> npt.NDArray[np.int32]:
+    """Void only where no camera saw, so that augmentation moves both as one label map."""
+    ids = np.zeros(image.size[::-1], np.int32)
     if labels is not None:  # Pseudo-labels are made at the size that the model works at.
-        ids[:] = Image.fromarray(labels).resize(picture.size, Image.Resampling.NEAREST)
+        ids[:] = Image.fromarray(labels).resize(image.size, Image.Resampling.NEAREST)
         ids[ids == VOID] = _UNLABELLED
-    ids[~coverage.of(picture)] = VOID
+    ids[~coverage.of(image)] = VOID
     return ids
 
 
@@ -74,20 +74,20 @@ class Stream(torch_data.Dataset[Batch | str]):
     def _sample(self, number: int) -> tuple[Tensor, Tensor]:
         epoch, place = divmod(number, len(self.data))
         index = _order(len(self.data), *self.seed, 0, epoch)[place]
-        picture, labels = self.data.read(index)
-        ids = _with_coverage(picture, labels) if self.is_target else labels
-        return self.augmenter(picture, ids, np.random.default_rng([*self.seed, 1, number]))
+        image, labels = self.data.read(index)
+        ids = _with_coverage(image, labels) if self.is_target else labels
+        return self.augmenter(image, ids, np.random.default_rng([*self.seed, 1, number]))
 
     def __getitem__(self, step: int) -> Batch | str:
         """Or what is wrong with a file, which a worker's exception would bury in a traceback."""
         first = (step * self.processes + self.rank) * self.batch_size
         try:
-            pictures, labels = zip(*map(self._sample, range(first, first + self.batch_size)))
+            images, labels = zip(*map(self._sample, range(first, first + self.batch_size)))
         except ValueError as error:
             return str(error)
         ids = torch.stack(labels)
         seen = ids != VOID if self.is_target else None
-        return Batch(torch.stack(pictures).permute(0, 3, 1, 2), ids.byte(), seen)
+        return Batch(torch.stack(images).permute(0, 3, 1, 2), ids.byte(), seen)
 
     def batches(self, steps: range, device: torch.device, workers: int = 0) -> Iterator[Batch]:
         loader = torch_data.DataLoader(

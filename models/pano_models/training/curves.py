@@ -1,4 +1,4 @@
-"""TensorBoard's curves and sample pictures."""
+"""TensorBoard's curves and sample images."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from pano_models import pictures
-from pano_models.evaluation.predicting import evaluating
+from pano_models.evaluation.evaluator import eval_mode
+from pano_models.io import images
 from pano_models.networks.segmenter import Segmenter
 from pano_models.training.batches import Batch
 
@@ -24,14 +24,16 @@ class Curves:
             self._writer.add_scalar(name, value, step)  # type: ignore[union-attr]
 
     def show(self, name: str, model: Segmenter, batch: Batch, labelled: bool, step: int) -> None:
-        """The batch's first picture, above its prediction and any labels."""
+        """The batch's first image, above its prediction and any labels."""
         if self._writer is None:
             return
-        with evaluating(model):
-            predicted = model.predict(model.preprocessing(batch.pictures[:1]))
-        picture = pictures.as_picture(batch.pictures)
-        maps = [each[0].byte().cpu().numpy() for each in (predicted, batch.labels)[: 1 + labelled]]
-        rows = [picture, *(pictures.overlay(picture, each, model.classes) for each in maps)]
+        with eval_mode(model):
+            predicted = model.predict(model.preprocessing(batch.images[:1]))
+        image = images.as_image(batch.images)
+        label_maps = [
+            each[0].byte().cpu().numpy() for each in (predicted, batch.labels)[: 1 + labelled]
+        ]
+        rows = [image, *(images.overlay(image, each, model.classes) for each in label_maps)]
         self._writer.add_image(name, np.vstack([*map(np.asarray, rows)]), step, dataformats="HWC")
 
     def close(self) -> None:

@@ -20,14 +20,14 @@ from pano_models.data import Dataset
 from pano_models.evaluation import Protocol, evaluate
 from pano_models.evaluation.scores import describe_lacking
 from pano_models.networks.segmenter import Segmenter
-from pano_models.training import optimising
+from pano_models.training import optimisation
 from pano_models.training.batches import Batch, Stream
 from pano_models.training.curves import Curves
+from pano_models.training.initialization import digest, start_training
 from pano_models.training.machine import Machine, process_count, scaler_of
 from pano_models.training.method import Context, Method, Stage, Step, View, sample_heads
 from pano_models.training.run_folder import Position, RunFolder
 from pano_models.training.settings import Augment, Recipe
-from pano_models.training.starting import digest, start_training
 
 _CURVE_EVERY = 10
 # A model is trained in place, so a second call finds it as the first left it, not as it started.
@@ -62,7 +62,7 @@ class _Objective(nn.Module):
             if "more than 1 value per channel" not in str(error):
                 raise
             raise ValueError(
-                "a batch of one needs larger pictures, since the network shrinks these to one "
+                "a batch of one needs larger images, since the network shrinks these to one "
                 "pixel, which BatchNorm cannot normalise; raise --size or --batch-size"
             ) from error
 
@@ -176,8 +176,8 @@ class _Run:
         self._share_buffers()
         weights = [*self.model.state_dict().values(), *others.values()]
         self._stop_unless(all(each.isfinite().all() for each in weights), "the weights are")
-        others |= _under("optimisers.", optimising.state_of(optimisers))
-        others |= _under("scaler.", optimising.scaler_state(self.scaler))
+        others |= _under("optimisers.", optimisation.state_of(optimisers))
+        others |= _under("scaler.", optimisation.scaler_state(self.scaler))
         if self.fabric.is_global_zero:
             self.folder.save(self.model, others, self.position)
 
@@ -194,8 +194,8 @@ class _Run:
             if position.step == 0:
                 method.prepare(context)
             context.target = method.target_data(context)
-        optimisers = optimising.for_stage(stage, context)
-        optimising.restore(optimisers, self.optimiser_state)
+        optimisers = optimisation.for_stage(stage, context)
+        optimisation.restore(optimisers, self.optimiser_state)
         objective = fabric.setup_module(_Objective(self.model, stage.methods))
         with progress.bar() as bar:
             task = bar.add_task(stage.name, total=stage.steps, completed=position.step)
@@ -203,7 +203,7 @@ class _Run:
             for source, target in self._batches(stage, context):
                 started = time.perf_counter()
                 self._reseed(1, self._steps_done, fabric.global_rank)
-                factor = optimising.rate_factor(
+                factor = optimisation.rate_factor(
                     stage.optimiser, position.step, stage.steps, position.plateau
                 )
                 for group in (group for each in optimisers for group in each.param_groups):
@@ -213,7 +213,7 @@ class _Run:
                 means = (context.total(terms.detach()) / fabric.world_size).tolist()
                 self._stop_unless(all(map(math.isfinite, means)), "the loss is")
                 fabric.backward(terms.sum())
-                optimising.step(optimisers, self.scaler)
+                optimisation.step(optimisers, self.scaler)
                 for method in stage.methods:
                     method.after_step(position.step, context)
                 position.step += 1
@@ -257,7 +257,7 @@ class _Run:
             others, self.position = self.folder.load(self.model)
             self.methods.load_state_dict(_below("methods.", others))
             self.optimiser_state = _below("optimisers.", others)
-            optimising.restore_scaler(self.scaler, _below("scaler.", others))
+            optimisation.restore_scaler(self.scaler, _below("scaler.", others))
             progress.console.print(f"Resuming after step {self._steps_done}")
         self.curves = Curves(
             self.folder.path / "tensorboard" if self.fabric.is_global_zero else None,
@@ -272,7 +272,7 @@ class _Run:
             steps = sum(self.seconds.values())
             progress.console.print(
                 f"Steps took {steps:.0f} s, of which {self.seconds['loading'] / steps:.1%} went on "
-                "loading pictures"
+                "loading images"
             )
         if self.fabric.is_global_zero:
             self.folder.write_json("scores.json", self.position.scores)
@@ -315,7 +315,7 @@ def fit(
         "source": data.source.fingerprint,
         "target": data.target and data.target.fingerprint,
         "processes": process_count(),
-        "digests": {
+        "digests": {  # These keys are stored.
             "starting weights": start,
             "labelled pictures": data.source.content,
             "validation pictures": data.validation and data.validation.content,

@@ -20,7 +20,7 @@ _PRECISIONS: dict[str, Any] = {
 @dataclass(frozen=True)
 class Machine:
     device: torch.device | str = "cuda" if torch.cuda.is_available() else "cpu"
-    workers: int | None = None  # that load pictures; by default none on a CPU and four for a GPU
+    workers: int | None = None  # that load images; by default none on a CPU and four for a GPU
     save_every: int = 500
 
     @property

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pano_kernels.nn.units import resize
 from pano_models.data import Dataset
-from pano_models.evaluation.predicting import evaluating
+from pano_models.evaluation.evaluator import eval_mode
 from pano_models.networks.segmenter import Heads, Segmenter
 from pano_models.training.batches import Batch, Stream
 from pano_models.training.settings import Augment, Optimiser
@@ -35,7 +35,7 @@ class Context:
     @property
     def panoramas(self) -> Dataset:
         if self.target is None:
-            raise ValueError("this method needs target pictures")
+            raise ValueError("this method needs target images")
         return self.target
 
     def share(self, data: Dataset) -> range:
@@ -55,26 +55,26 @@ def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def sample_heads(model: Segmenter) -> Heads:
-    with evaluating(model):
+    with eval_mode(model):
         return model.heads(torch.zeros(1, 3, 64, 64, device=next(model.parameters()).device))
 
 
 class View:
-    """One batch and the model's maps of it, which are computed once, when first asked for."""
+    """One batch and the model's heads on it, which are computed once, when first asked for."""
 
     def __init__(self, model: Segmenter, batch: Batch, taps: Sequence["Method"]) -> None:
         self._model, self._taps = model, taps
-        self.pictures, self.labels = batch.pictures, batch.labels.long()
+        self.images, self.labels = batch.images, batch.labels.long()
 
     @functools.cached_property
     def heads(self) -> Heads:
-        x = self._model.preprocessing(self.pictures)
+        x = self._model.preprocessing(self.images)
         offers = (method.heads(self._model, x) for method in self._taps)
         with torch.enable_grad():  # whatever the method that happens to ask first is doing
             return next(filter(None, offers), None) or self._model.heads(x)
 
     def at_full_size(self, logits: Tensor) -> Tensor:
-        return resize(logits, self.pictures.shape[2:], self._model.align_corners)
+        return resize(logits, self.images.shape[2:], self._model.align_corners)
 
 
 @dataclass
@@ -85,16 +85,16 @@ class Step:
     target: View | None
     seen: Tensor | None = None  # bool [B, H, W]: the target's pixels that a camera saw
 
-    def share_seen(self, maps: Tensor) -> Tensor:
-        """How much a camera saw of each pixel of the target's maps [B, C, h, w], to broadcast."""
+    def share_seen(self, x: Tensor) -> Tensor:
+        """How much a camera saw of each pixel of the target's `x` [B, C, h, w], to broadcast."""
         if self.seen is None:
-            return maps.new_ones((), dtype=torch.float32)
-        return F.adaptive_avg_pool2d(self.seen[:, None].float(), (maps.shape[2], maps.shape[3]))
+            return x.new_ones((), dtype=torch.float32)
+        return F.adaptive_avg_pool2d(self.seen[:, None].float(), (x.shape[2], x.shape[3]))
 
     @property
     def panoramas(self) -> View:
         if self.target is None:
-            raise ValueError("this method needs target pictures")
+            raise ValueError("this method needs target images")
         return self.target
 
 
@@ -105,7 +105,7 @@ class Method(nn.Module):
     """
 
     def build(self, model: Segmenter, heads: Heads) -> None:
-        """Make layers and buffers, given the maps of some picture. Called at every start."""
+        """Make layers and buffers, given the heads of some image. Called at every start."""
 
     def optimiser(self, context: Context) -> torch.optim.Optimizer | None:
         """One of its own for a stage. With None, its parameters train with the model's."""
@@ -115,7 +115,7 @@ class Method(nn.Module):
         """Called once before a stage's first step, and not again when that stage resumes."""
 
     def target_data(self, context: Context) -> Dataset | None:
-        """The target pictures, with any labels that `prepare` has made."""
+        """The target images, with any labels that `prepare` has made."""
         return context.target
 
     def heads(self, model: Segmenter, x: Tensor) -> Heads | None:

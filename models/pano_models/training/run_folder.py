@@ -14,8 +14,8 @@ from torch import Tensor
 from pano_kernels import text_files
 from pano_kernels.files import atomic_write
 from pano_models.networks.segmenter import Segmenter
-from pano_models.training.optimising import Plateau
-from pano_models.weights import own_format, reading
+from pano_models.training.optimisation import Plateau
+from pano_models.weights import own_format, reader
 from pano_models.weights.translation import load_strictly
 
 VERSION = 2  # Version 1 lacks the digests, and the gradient scaler.
@@ -98,13 +98,13 @@ class RunFolder:
             **model.state_dict(),
             **{own_format.RUN_PREFIX + key: each for key, each in others.items()},
         }
-        facts = json.dumps({"version": VERSION, **dataclasses.asdict(position)})
-        own_format.write(state, {**_description(model), METADATA_KEY: facts}, self.checkpoint)
+        document = json.dumps({"version": VERSION, **dataclasses.asdict(position)})
+        own_format.write(state, {**_description(model), METADATA_KEY: document}, self.checkpoint)
 
     def load(self, model: Segmenter) -> tuple[dict[str, Tensor], Position]:
-        with reading.naming(self.checkpoint):
-            stored = reading.read(self.checkpoint)
-            _check_version(facts := json.loads(stored.metadata.get(METADATA_KEY, "null")))
+        with reader.naming(self.checkpoint):
+            stored = reader.read(self.checkpoint)
+            _check_version(document := json.loads(stored.metadata.get(METADATA_KEY, "null")))
             weights = own_format.weights_in(stored)
             load_strictly(model, weights, "this run's model")
         others = {
@@ -113,7 +113,7 @@ class RunFolder:
             if key not in weights
         }
         return others, Position(
-            facts["stage"], facts["step"], Plateau(**facts["plateau"]), facts["scores"]
+            document["stage"], document["step"], Plateau(**document["plateau"]), document["scores"]
         )
 
     def save_model(self, model: Segmenter) -> None:

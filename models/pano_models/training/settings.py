@@ -43,12 +43,12 @@ class Settings(pydantic.BaseModel):
 
 
 class Augment(Settings):
-    """A name alone is the chance that a picture gets it."""
+    """A name alone is the probability that an image gets it."""
 
-    size: Size | None = None  # by default the first picture's
-    resize: Size | None = None  # the whole picture's size before `scale`
+    size: Size | None = None  # by default the first image's
+    resize: Size | None = None  # the whole image's size before `scale`
     scale: tuple[PositiveFloat, PositiveFloat] | None = (
-        None  # with a crop; without, the picture is fitted
+        None  # with a crop; without, the image is fitted
     )
     flip: Share = 0
     shift: NonNegativeInt = 0
@@ -64,7 +64,7 @@ class Augment(Settings):
 
     @property
     def whole_size(self) -> tuple[int, int] | None:
-        """The size at which the model sees a whole picture, if not its own."""
+        """The size at which the model sees a whole image, if not its own."""
         return self.resize or (None if self.scale else self.size)
 
 

@@ -1,4 +1,4 @@
-"""The loss on labelled pictures."""
+"""The loss on labelled images."""
 
 from collections.abc import Sequence
 
@@ -33,16 +33,16 @@ def _hard_labels(model: Segmenter, view: View, logits: Tensor) -> Tensor:
     """Void where the true class is likelier than both 0.7 and the 100,000th least likely."""
     counted = view.labels != VOID
     outputs = model.as_outputs(view.labels).masked_fill(~counted, 0)
-    chances = (
+    probabilities = (
         view.at_full_size(logits.float())
         .softmax(1)
         .gather(1, outputs[:, None])[:, 0]
         .masked_fill(~counted, 1)
     )
-    if chances.numel() <= _FEWEST_HARD:
+    if probabilities.numel() <= _FEWEST_HARD:
         return view.labels
-    bound = chances.flatten().kthvalue(_FEWEST_HARD).values.clamp(min=_HARD_BELOW)
-    return view.labels.masked_fill(chances > bound, VOID)
+    bound = probabilities.flatten().kthvalue(_FEWEST_HARD).values.clamp(min=_HARD_BELOW)
+    return view.labels.masked_fill(probabilities > bound, VOID)
 
 
 class Supervised(Method):

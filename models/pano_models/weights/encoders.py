@@ -9,11 +9,11 @@ from pano_models.networks import mit
 from pano_models.networks.resnet import ResNet
 from pano_models.networks.segmenter import IMAGENET, Segmenter
 from pano_models.networks.trans4pass import Trans4PASS
-from pano_models.weights import hugging_face, key_tables, reading
+from pano_models.weights import hugging_face, key_tables, reader
 from pano_models.weights.translation import load_strictly, translate
 
 
-def _load_resnet(encoder: ResNet, stored: reading.Stored) -> None:
+def _load_resnet(encoder: ResNet, stored: reader.Stored) -> None:
     state = translate(stored.state, key_tables.RESNET)
     shortcut, optional = "stages.0.0.shortcut", "(?!)"
     # FANet's first stage halves the size, where ImageNet's has the identity.
@@ -23,7 +23,7 @@ def _load_resnet(encoder: ResNet, stored: reading.Stored) -> None:
     load_strictly(encoder, state, f"ResNet-{encoder.depth}", optional)
 
 
-def _load_mit(encoder: mit.MixTransformer, stored: reading.Stored, deformable: bool) -> None:
+def _load_mit(encoder: mit.MixTransformer, stored: reader.Stored, deformable: bool) -> None:
     table = key_tables.MIT
     if any("patch_embeddings" in key for key in stored.state):
         hugging_face.check_config(stored)
@@ -43,8 +43,8 @@ def load_encoder(model: Segmenter, source: str | os.PathLike[str] | None) -> Non
         )
     else:
         raise ValueError(f"{type(model).__name__} has no pretrained encoder")
-    with reading.naming(source or usual):
-        stored = reading.read(source or usual, from_hub=source is None)
+    with reader.naming(source or usual):
+        stored = reader.read(source or usual, from_hub=source is None)
         if isinstance(encoder, ResNet):
             _load_resnet(encoder, stored)
         else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pano_models.labels import Classes
 from pano_models.networks import mit
 from pano_models.networks.segmenter import IMAGENET, Preprocessing
-from pano_models.weights.reading import Stored
+from pano_models.weights.reader import Stored
 
 # Settings that change the results but not the weights' shapes.
 _ASSUMED = {

@@ -20,7 +20,7 @@ from pano_models.networks.segmenter import (
     Preprocessing,
     Segmenter,
 )
-from pano_models.weights.reading import Stored
+from pano_models.weights.reader import Stored
 from pano_models.weights.translation import check_fit, load_strictly
 
 RUN_PREFIX = "run/"  # of what a checkpoint holds beside the weights

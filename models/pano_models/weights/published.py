@@ -11,7 +11,7 @@ from pano_models.labels import Classes
 from pano_models.networks import mit, resnet
 from pano_models.networks.segmenter import Segmenter
 from pano_models.weights import hugging_face, key_tables
-from pano_models.weights.reading import State, Stored
+from pano_models.weights.reader import State, Stored
 from pano_models.weights.translation import load_strictly, translate
 
 # A family, a key that only this layout of it has, and the layout's table.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor, nn
 
-from pano_models.weights.reading import State
+from pano_models.weights.reader import State
 
 # Each (pattern, replacement) is applied to each key in turn. None drops the key. Keys that differ
 # only in a mark such as "[0]" or "[1]" are joined along their first axis, in that order.

@@ -5,21 +5,21 @@ import dataclasses
 import torch
 
 from pano_kernels.export import targets
-from pano_models import load_model
 from pano_models.cli.export import onnx_targets, px2
 from pano_models.cli.export.source import Source
 from pano_models.cli.options import ExportOptions, RigOptions
 from pano_models.cli.rigs import Stitching
 from pano_models.sizes import check_size, parse_size
+from pano_models.weights.loader import load_model
 
-_MOST_PIXELS = 4096 * 2048  # The graph is checked unfused, with attention's whole table.
+_MOST_PIXELS = 4096 * 2048  # The graph is checked unfused, with the whole attention matrix.
 
 
 def run(weights: str, options: ExportOptions, rig: RigOptions) -> None:
     target = targets.named(options.target)
     target.check_precision(options.precision)
     if options.precision == "int8" and not options.calibration:
-        raise ValueError("int8 needs --calibration: a folder of typical pictures")
+        raise ValueError("int8 needs --calibration: a folder of typical images")
     if rig.rescale and not options.frame_size:
         raise ValueError("--rescale needs --frame-size, since the graph's sizes are fixed")
     if rig.rig is None:

@@ -9,13 +9,13 @@ from torch import Tensor
 from pano_kernels import export
 from pano_kernels.export import targets
 from pano_kernels.export.tensorrt import builder, installation
-from pano_models import Segmenter
 from pano_models.cli.export.destination import prepare
 from pano_models.cli.export.source import Source
 from pano_models.cli.options import ExportOptions
 from pano_models.deployment import Logits, Pipeline
 from pano_models.evaluation import scores
 from pano_models.labels import VOID
+from pano_models.networks.segmenter import Segmenter
 from pano_models.optimization import simplified
 from pano_models.progress import track
 
@@ -46,7 +46,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     model = simplified(model)
     if source.stitching:
         module: Logits = Pipeline(
-            model, source.stitching.stitcher, wrap=wrap, **source.stitching.facts()
+            model, source.stitching.stitcher, wrap=wrap, **source.stitching.metadata()
         )
     else:
         module = (Pipeline if options.pipeline else Logits)(model, wrap=wrap)
@@ -78,7 +78,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
             _confusion(module, session, inputs_of(source.read(job)), source.seen(job))
             for job in track(held_out or seen, "Comparing")
         ]).sum(0)  # fmt: skip
-        compared = f"{len(held_out or seen)} {'held-out' if held_out else 'calibration'} pictures"
+        compared = f"{len(held_out or seen)} {'held-out' if held_out else 'calibration'} images"
         _print_agreement(scores.Scores(confusion, [*model.classes.names, "void"]), compared)
     _build_or_explain(options, target)
 

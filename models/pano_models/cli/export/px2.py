@@ -13,12 +13,11 @@ from pano_kernels.export.ports import Port
 from pano_kernels.export.tensorrt import builder
 from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Camera, Stitcher
-from pano_models import Segmenter
 from pano_models.cli.export.destination import prepare
 from pano_models.cli.export.source import Source
 from pano_models.cli.options import ExportOptions
 from pano_models.deployment import Logits
-from pano_models.networks.segmenter import METADATA_KEY, wrap_margin
+from pano_models.networks.segmenter import METADATA_KEY, Segmenter, wrap_margin
 
 
 def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) -> None:
@@ -30,7 +29,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         )
     if options.calibration:
         raise ValueError("--calibration is for ONNX files")
-    description, _, table, facts = paths = [Path(f"{stem}{each}") for each in suffixes]
+    description, _, table, metadata = paths = [Path(f"{stem}{each}") for each in suffixes]
     prepare(*paths)
     (height, width), scaling = source.size, dataclasses.asdict(model.preprocessing)
     if source.stitching is None:  # A table that only copies and normalises.
@@ -41,11 +40,11 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     margin = wrap_margin(width) if wrap else 0
     x = Port("input", (1, 3, height, width + 2 * margin), torch.float32)
     labels = model.as_labels(torch.arange(model.classes.output_count)).tolist()
-    with atomic_write(table) as new_table, atomic_write(facts) as new_facts:
+    with atomic_write(table) as new_table, atomic_write(metadata) as new_metadata:
         export.write_stitch_file(stitcher, labels, new_table, margin=margin)
         own = json.loads(Logits(model, wrap=wrap).export_metadata()[METADATA_KEY])
         content = {"producer": graphs.PRODUCER, **own, "cameras": list(source.frame_sizes)}
-        new_facts.write_text(json.dumps(content, indent=1))
+        new_metadata.write_text(json.dumps(content, indent=1))
         agreement = export.to_caffe(
             model, (x.noise(torch.Generator().manual_seed(0)),), description
         )

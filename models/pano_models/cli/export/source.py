@@ -1,4 +1,4 @@
-"""The pictures that an exported graph is calibrated and checked on."""
+"""The images that an exported graph is calibrated and checked on."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,16 +10,15 @@ from PIL import Image
 from torch import Tensor
 
 from pano_kernels.export.ports import Port
-from pano_models import coverage, pictures
-from pano_models.cli import jobs
 from pano_models.cli.rigs import Stitching
+from pano_models.io import coverage, images, jobs
 
-_MOST_PICTURES = 125
+_MOST_IMAGES = 125
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """What the graph is fed: one picture of `size`, or a rig's frames."""
+    """What the graph is fed: one image of `size`, or a rig's frames."""
 
     size: tuple[int, int]
     stitching: Stitching | None
@@ -39,26 +38,26 @@ class Source:
         rig = self.stitching and self.stitching.rig
         found = jobs.of_rig(rig, folders, ()) if rig else jobs.single(folders, ())
         if any(job.is_video for job in found):
-            raise ValueError("--calibration takes pictures, not videos")
-        return found[:: -(-len(found) // _MOST_PICTURES)]
+            raise ValueError("--calibration takes images, not videos")
+        return found[:: -(-len(found) // _MOST_IMAGES)]
 
     def read(self, job: jobs.Job) -> list[Tensor]:
         frames = []
         for path, size in zip(job.sources, self.frame_sizes.values()):
-            with pictures.naming(path):
-                picture = pictures.read_rgb(path)
-            if self.stitching and picture.size != size[::-1]:
+            with images.naming(path):
+                image = images.read_rgb(path)
+            if self.stitching and image.size != size[::-1]:
                 raise ValueError(
-                    f"{path} is {picture.height}x{picture.width}, and its camera "
+                    f"{path} is {image.height}x{image.width}, and its camera "
                     f"{size[0]}x{size[1]}; "
                     "add --frame-size if the frames were resized, not cropped"
                 )
-            frames.append(pictures.as_batch(picture.resize(size[::-1], Image.Resampling.BICUBIC)))
+            frames.append(images.as_batch(image.resize(size[::-1], Image.Resampling.BICUBIC)))
         return frames
 
     def seen(self, job: jobs.Job) -> Tensor:
-        """bool [h, w]: what a camera saw of the picture that the network gets."""
+        """bool [h, w]: what a camera saw of the image that the network gets."""
         if self.stitching:
             return self.stitching.stitcher.valid
-        seen = Image.fromarray(coverage.of(pictures.read_rgb(job.sources[0])))
+        seen = Image.fromarray(coverage.of(images.read_rgb(job.sources[0])))
         return torch.tensor(np.array(seen.resize(self.size[::-1], Image.Resampling.NEAREST)))

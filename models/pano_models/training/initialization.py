@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from pano_models import catalogue, provenance
+from pano_models import catalogue
 from pano_models.data.dataset import Dataset, open_for_model
+from pano_models.io import provenance
 from pano_models.labels import Classes
 from pano_models.networks.segmenter import Segmenter
 from pano_models.training.settings import Recipe

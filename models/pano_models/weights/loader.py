@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from pano_models.networks.segmenter import METADATA_KEY, Segmenter
-from pano_models.weights import own_format, published, reading
+from pano_models.weights import own_format, published, reader
 
 
 def load_model(path: str | os.PathLike[str], **options: Any) -> Segmenter:
@@ -13,7 +13,7 @@ def load_model(path: str | os.PathLike[str], **options: Any) -> Segmenter:
     `path` is a file of `save_model`, a published checkpoint, or a Hugging Face SegFormer's folder
     or "owner/name". `options` say what a checkpoint cannot, which is DANet's `stride=8`.
     """
-    with reading.naming(path):
-        stored = reading.read(path)
-        reader = own_format.load if METADATA_KEY in stored.metadata else published.load
-        return reader(stored, options).eval()
+    with reader.naming(path):
+        stored = reader.read(path)
+        load = own_format.load if METADATA_KEY in stored.metadata else published.load
+        return load(stored, options).eval()

@@ -1,12 +1,12 @@
-"""Finds the pictures in a folder, and tells them from the labels that lie among them."""
+"""Finds the images in a folder, and tells them from the labels that lie among them."""
 
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pano_models import pictures
+from pano_models.io import images
 
-# A folder of pictures, and the folders of annotations that datasets and tools put beside it.
+# A folder of images, and the folders of annotations that datasets and tools put beside it.
 LABEL_FOLDERS = {
     "images": ("labels", "masks", "annotations"),
     "img_dir": ("ann_dir",),
@@ -19,7 +19,7 @@ LABEL_FOLDERS = {
         for form in ("", "PNG", "Visualization")
     ),
 }
-# What follows a picture's stem in the name of its label.
+# What follows an image's stem in the name of its label.
 LABEL_ENDINGS = ("_labelIds", "_labelTrainIds", "_label", "_mask")
 
 
@@ -33,12 +33,12 @@ def _without_label_folders(names: list[str]) -> list[str]:
 
 
 def _without_labels(names: list[str]) -> list[str]:
-    found = [name for name in names if name.lower().endswith(pictures.SUFFIXES) and name[0] != "."]
+    found = [name for name in names if name.lower().endswith(images.SUFFIXES) and name[0] != "."]
     labels = {f"{name.rpartition('.')[0]}{end}.png" for name in found for end in LABEL_ENDINGS}
     return sorted(name for name in found if name not in labels)
 
 
-def pictures_in(folder: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
+def images_in(folder: Path, skipped: Collection[Path] = ()) -> Iterator[Path]:
     """To any depth, without hidden files, labels, or the folders that are `skipped`."""
     seen = {each.resolve() for each in skipped}
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):

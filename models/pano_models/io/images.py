@@ -1,4 +1,4 @@
-"""Reading pictures as people have them, and writing labels and overlays."""
+"""Reading images as people have them, and writing labels and overlays."""
 
 import io
 import re
@@ -87,7 +87,7 @@ def _upright(file: ImageFile.ImageFile) -> Image.Image:
     file.load()
     try:
         turn = _TO_UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # A viewer too shows the picture as stored if its EXIF data are damaged.
+    except Exception:  # A viewer too shows the image as stored if its EXIF data are damaged.
         turn = None
     return file if turn is None else file.transpose(turn)
 
@@ -99,7 +99,7 @@ def read_upright(path: Path) -> Image.Image:
 
 
 def _low_bytes(path: Path) -> Image.Image | None:
-    """Of a picture with 16 bits a colour: what Pillow reads if told the other byte order."""
+    """Of an image with 16 bits a colour: what Pillow reads if told the other byte order."""
     with opened(path) as file:
         for index, tile in enumerate(file.tile):
             mode, *others = tile.args if isinstance(tile.args, tuple) else [tile.args]
@@ -121,16 +121,16 @@ def _to_8_bits(values: npt.NDArray[np.integer]) -> Image.Image:
 
 def read_rgb(path: Path) -> Image.Image:
     """The same as 8-bit RGB."""
-    picture = read_upright(path)
-    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format == "PPM"):
-        picture = _to_8_bits(np.asarray(picture, np.uint16))
-    elif picture.mode in ("I", "F"):
+    image = read_upright(path)
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        image = _to_8_bits(np.asarray(image, np.uint16))
+    elif image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no agreed white; save it with 8 or 16 bits")
-    elif picture.mode in ("RGB", "RGBA") and (low := _low_bytes(path)):
-        high_bytes, low_bytes = (np.asarray(each, np.uint16)[..., :3] for each in (picture, low))
-        picture = _to_8_bits(high_bytes << 8 | low_bytes)
-    picture.info.pop("transparency", None)
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    elif image.mode in ("RGB", "RGBA") and (low := _low_bytes(path)):
+        high_bytes, low_bytes = (np.asarray(each, np.uint16)[..., :3] for each in (image, low))
+        image = _to_8_bits(high_bytes << 8 | low_bytes)
+    image.info.pop("transparency", None)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def coloured(labels: npt.NDArray[np.uint8], classes: Classes) -> Image.Image:
@@ -141,35 +141,35 @@ def coloured(labels: npt.NDArray[np.uint8], classes: Classes) -> Image.Image:
     return colours.convert("RGB")
 
 
-def overlay(picture: Image.Image, labels: npt.NDArray[np.uint8], classes: Classes) -> Image.Image:
-    return Image.blend(picture, coloured(labels, classes), 0.5)
+def overlay(image: Image.Image, labels: npt.NDArray[np.uint8], classes: Classes) -> Image.Image:
+    return Image.blend(image, coloured(labels, classes), 0.5)
 
 
-def as_batch(picture: Image.Image | npt.NDArray[np.uint8]) -> Tensor:
+def as_batch(image: Image.Image | npt.NDArray[np.uint8]) -> Tensor:
     """[1, 3, H, W], channels last."""
-    pixels = picture if isinstance(picture, np.ndarray) else np.array(picture)
+    pixels = image if isinstance(image, np.ndarray) else np.array(image)
     return torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
 
 
-def as_picture(batch: Tensor) -> Image.Image:
+def as_image(batch: Tensor) -> Image.Image:
     return Image.fromarray(batch[0].permute(1, 2, 0).cpu().numpy())
 
 
-def write(picture: Image.Image, path: Path, comment: str = "") -> None:
+def write(image: Image.Image, path: Path, comment: str = "") -> None:
     """A PNG, or a JPEG if that is the suffix."""
     content = io.BytesIO()  # Pillow takes no notice when a full disk cuts a JPEG short.
     if path.suffix.lower() in JPEG_SUFFIXES:
-        picture.save(content, "JPEG", quality=95, subsampling=0, comment=comment)
+        image.save(content, "JPEG", quality=95, subsampling=0, comment=comment)
     else:
         text = PngImagePlugin.PngInfo()
         if comment:
             text.add_text("comment", comment)
-        picture.save(content, "PNG", pnginfo=text, compress_level=1, icc_profile=None)
+        image.save(content, "PNG", pnginfo=text, compress_level=1, icc_profile=None)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as temporary:
         temporary.write_bytes(content.getbuffer())
 
 
-def comment_of(picture: Image.Image) -> str:
-    comment = picture.info.get("comment", "")
+def comment_of(image: Image.Image) -> str:
+    comment = image.info.get("comment", "")
     return comment.decode("latin-1") if isinstance(comment, bytes) else str(comment)

@@ -153,7 +153,7 @@ def render(
     if isinstance(view, Camera):
         start, turn = start + turn @ view.camera_to_rig[:3, 3], turn @ view.camera_to_rig[:3, :3]
     colours, labels = _trace(street, start.float(), (rays.flatten(0, 2) @ turn.T).float())
-    picture = colours.view(rays.shape).mean(0).permute(2, 0, 1) * seen[0]
-    return (255 * picture.clamp(0, 1)).round().byte(), labels.view(seen.shape)[0].masked_fill(
+    image = colours.view(rays.shape).mean(0).permute(2, 0, 1) * seen[0]
+    return (255 * image.clamp(0, 1)).round().byte(), labels.view(seen.shape)[0].masked_fill(
         ~seen[0], VOID
     ).byte()

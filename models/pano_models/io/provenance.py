@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from pano_models import pictures, videos
+from pano_models.io import images, videos
 
 _HEADER = ["pano-kernels", "1"]  # and the version
 
@@ -56,7 +56,7 @@ class Stamp(NamedTuple):
         try:
             if videos.is_video(path):
                 return cls.parse(videos.comment_in(path))
-            with pictures.opened(path) as file:
-                return cls.parse(pictures.comment_of(file))
+            with images.opened(path) as file:
+                return cls.parse(images.comment_of(file))
         except (OSError, ValueError):
             return None

@@ -1,4 +1,4 @@
-"""Finds the pictures and videos to work on, and names their results."""
+"""Finds the images and videos to work on, and names their results."""
 
 import collections
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pano_kernels.geometry import Rig
-from pano_models import pictures, videos
-from pano_models.data.folders import pictures_in
+from pano_models.io import images, videos
+from pano_models.io.folders import images_in
 
 
 class Job(NamedTuple):
-    sources: tuple[Path, ...]  # a picture or a video, or one for each camera
+    sources: tuple[Path, ...]  # an image or a video, or one for each camera
     name: Path  # of its results, without a suffix
     is_named: bool = True  # after its sources; else the name is ours to choose
 
@@ -50,16 +50,16 @@ def _named(sources: Sequence[tuple[Path, ...]], base: Path | str) -> list[Job]:
 
 
 def single(inputs: Sequence[Path], skipped: Collection[Path]) -> list[Job]:
-    """Results keep the pictures' folders, below the one that all inputs share."""
+    """Results keep the images' folders, below the one that all inputs share."""
     if not inputs:
-        raise ValueError("name some pictures, folders or videos")
+        raise ValueError("name some images, folders or videos")
     roots = [Path(os.path.abspath(each)) for each in inputs]
     found = dict.fromkeys(
-        path for root in roots for path in (pictures_in(root, skipped) if root.is_dir() else [root])
+        path for root in roots for path in (images_in(root, skipped) if root.is_dir() else [root])
     )
     if not found:
         raise ValueError(
-            f"there are no pictures in {', '.join(map(str, inputs))}; a video must be named itself"
+            f"there are no images in {', '.join(map(str, inputs))}; a video must be named itself"
         )
     base = os.path.commonpath([root if root.is_dir() else root.parent for root in roots])
     return _named([(path,) for path in found], base)
@@ -71,15 +71,15 @@ def _is_named(path: Path, name: str) -> bool:
 
 def _for_each_camera(rig: Rig, inputs: Sequence[Path]) -> list[Path]:
     advice = (
-        f"give a picture, folder or video for each of {', '.join(rig.names)}, or one folder that "
+        f"give an image, folder or video for each of {', '.join(rig.names)}, or one folder that "
         "has them under those names"
     )
     if not inputs:
         if len(own := [each.image for each in rig.cameras if each.image]) < len(rig):
-            raise ValueError(f"the rig names no pictures of its own; {advice}")
+            raise ValueError(f"the rig names no images of its own; {advice}")
         return own
     if len(inputs) == 1 < len(rig) and inputs[0].is_dir():
-        suffixes = pictures.SUFFIXES + videos.SUFFIXES
+        suffixes = images.SUFFIXES + videos.SUFFIXES
         inside = [
             each for each in inputs[0].iterdir() if each.is_dir() or each.suffix.lower() in suffixes
         ]
@@ -128,12 +128,12 @@ def of_rig(rig: Rig, inputs: Sequence[Path], skipped: Collection[Path]) -> list[
     """A job for each instant, or one for a set of videos."""
     sources = _for_each_camera(rig, inputs)
     if len({(each.is_dir(), videos.is_video(each)) for each in sources}) > 1:
-        raise ValueError(f"{', '.join(map(str, sources))} must all be pictures, folders or videos")
+        raise ValueError(f"{', '.join(map(str, sources))} must all be images, folders or videos")
     if not sources[0].is_dir():
         stems = {each.stem for each in sources}
         name = Path(sources[0].stem if len(stems) == 1 else "panorama")
         return [Job(tuple(sources), name, len(stems) == 1)]
-    lists = [sorted(pictures_in(folder, skipped), key=_in_counting_order) for folder in sources]
+    lists = [sorted(images_in(folder, skipped), key=_in_counting_order) for folder in sources]
     names = [
         {path.relative_to(folder).with_suffix("") for path in each}
         for folder, each in zip(sources, lists)
@@ -141,7 +141,7 @@ def of_rig(rig: Rig, inputs: Sequence[Path], skipped: Collection[Path]) -> list[
     for folder, paths, own in zip(sources, lists, names):
         if len(paths) != len(lists[0]) or not paths:
             raise ValueError(
-                f"{folder} has {len(paths)} pictures and {sources[0]} {len(lists[0])}; each "
+                f"{folder} has {len(paths)} images and {sources[0]} {len(lists[0])}; each "
                 "instant needs one in each"
             )
         # Names that mostly agree count frames. Others, such as timestamps, pair up by their order.

@@ -1,4 +1,4 @@
-"""Runs a model over a dataset, one whole picture at a time."""
+"""Runs a model over a dataset, one whole image at a time."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from pano_kernels.nn.units import resize
-from pano_models import coverage, pictures
 from pano_models.data import Dataset
 from pano_models.data.class_maps import place_among
 from pano_models.evaluation import scores
+from pano_models.io import coverage, images
 from pano_models.labels import VOID, are_numbered
 from pano_models.networks.segmenter import Segmenter, check_finite
 from pano_models.progress import track
@@ -21,14 +21,12 @@ from pano_models.progress import track
 
 @dataclass(frozen=True)
 class Protocol:
-    size: tuple[int, int] | None = (
-        None  # pictures are resized bicubically, and labels to the nearest
-    )
+    size: tuple[int, int] | None = None  # images are resized bicubically, and labels to the nearest
     scales: Sequence[float] = (1.0,)  # logits are averaged over these...
     flip: bool = False  # ...and their mirror images
     wrap: bool = False
     direction_offset: float = 0.0  # a share of the width; 1/16 centres a direction on the middle
-    max_pixels: int | None = None  # a picture that is larger at any scale is refused
+    max_pixels: int | None = None  # an image that is larger at any scale is refused
 
     def __post_init__(self) -> None:
         if not self.scales or not all(0 < each <= 8 for each in self.scales):
@@ -38,13 +36,13 @@ class Protocol:
         height, width = (int(side * max(1, *self.scales)) for side in size)
         if self.max_pixels is not None and height * width > self.max_pixels:
             raise ValueError(
-                f"a picture would be scored at {height}x{width}, which is past --max-pixels "
+                f"an image would be scored at {height}x{width}, which is past --max-pixels "
                 f"{self.max_pixels}; give a smaller --size, or raise that if there is the memory"
             )
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """Afterwards each part has the mode that it had, so a frozen one stays frozen."""
     modes = [(part, part.training) for part in model.modules()]
     try:
@@ -57,7 +55,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             part.training = mode
 
 
-def whole_pictures(
+def whole_images(
     model: Segmenter,
     data: Dataset,
     size: tuple[int, int] | None,
@@ -67,20 +65,20 @@ def whole_pictures(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The model's input [1, 3, H, W] and the labels [1, H, W], on its device.
 
-    An unlabelled picture's are 0, and void where no camera saw.
+    An unlabelled image's are 0, and void where no camera saw.
     """
     device = model.device
     for index in track(indices, description):
-        picture, labels = data.read(index)
-        check(size or (picture.height, picture.width))
+        image, labels = data.read(index)
+        check(size or (image.height, image.width))
         if labels is None:
-            labels = np.where(coverage.of(picture), 0, VOID).astype(np.uint8)
+            labels = np.where(coverage.of(image), 0, VOID).astype(np.uint8)
         if size:
-            picture = picture.resize(size[::-1], Image.Resampling.BICUBIC)
+            image = image.resize(size[::-1], Image.Resampling.BICUBIC)
             labels = np.asarray(
                 Image.fromarray(labels).resize(size[::-1], Image.Resampling.NEAREST)
             )
-        x = model.preprocessing(pictures.as_batch(picture).to(device))
+        x = model.preprocessing(images.as_batch(image).to(device))
         yield x, torch.tensor(labels, device=device)[None].long()
 
 
@@ -99,10 +97,10 @@ def mean_logits(model: Segmenter, x: Tensor, protocol: Protocol) -> Tensor:
 def _matched(model: Segmenter, data: Dataset) -> tuple[tuple[str, ...], list[int | None]]:
     """The classes to score, and the place among them of each of the model's."""
     if not data.classes:
-        raise ValueError("the pictures to score have no labels")
+        raise ValueError("the images to score have no labels")
     own, count = model.classes.names, len(data.classes) - len(data.lacking)
     if are_numbered(own) or are_numbered(data.classes):
-        # A folder's last ids may occur in no picture.
+        # A folder's last ids may occur in no image.
         if count > len(own) or (count < len(own) and not are_numbered(data.classes)):
             raise ValueError(f"the model has {len(own)} classes, and the data {count}")
         return data.classes if count == len(own) else own, [*range(len(own))]
@@ -132,9 +130,9 @@ def evaluate(
     lookup[: len(places)] = torch.tensor([VOID if each is None else each for each in places])
     lookup = lookup.to(model.device)
     confusion = torch.zeros(scores.DIRECTIONS, classes, classes + 1, dtype=torch.int64)
-    with evaluating(model):
+    with eval_mode(model):
         chosen = range(len(data)) if indices is None else indices
-        for x, labels in whole_pictures(
+        for x, labels in whole_images(
             model, data, protocol.size, chosen, "Evaluating", protocol.check
         ):
             if tuple(protocol.scales) == (1,) and not protocol.flip:

@@ -1,4 +1,4 @@
-"""Pictures from machine-vision cameras, and damaged ones."""
+"""Images from machine-vision cameras, and damaged ones."""
 
 import io
 import random
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from pano_models import pictures
+from pano_models.io import images
 
 RGB = np.random.default_rng(0).integers(256, size=(24, 32, 3), dtype=np.uint8)
 
@@ -23,13 +23,13 @@ def test_a_sensors_bits_fill_the_range(bits, colour, suffix, tmp_path):
         cv2.imwrite(
             str(path := tmp_path / f"a{suffix}"), deep[..., ::-1] if colour else deep[..., 0]
         )
-        assert np.array_equal(pictures.read_rgb(path), expected)
+        assert np.array_equal(images.read_rgb(path), expected)
 
 
 @pytest.mark.parametrize("factor", [256, 257])
-def test_a_dark_picture_that_was_widened_stays_dark(factor, tmp_path):
+def test_a_dark_image_that_was_widened_stays_dark(factor, tmp_path):
     cv2.imwrite(str(tmp_path / "a.png"), (RGB[..., ::-1] // 32).astype(np.uint16) * factor)
-    assert np.array_equal(pictures.read_rgb(tmp_path / "a.png"), RGB // 32)
+    assert np.array_equal(images.read_rgb(tmp_path / "a.png"), RGB // 32)
 
 
 def saved(format, orientation):
@@ -43,7 +43,7 @@ def saved(format, orientation):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_orientations_are_pillows(format, orientation, tmp_path):
     (path := tmp_path / "a").write_bytes(saved(format, orientation))
-    assert np.array_equal(pictures.read_rgb(path), ImageOps.exif_transpose(Image.open(path)))
+    assert np.array_equal(images.read_rgb(path), ImageOps.exif_transpose(Image.open(path)))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -58,7 +58,7 @@ def test_damage_is_read_past_or_named(format, tmp_path):
             damaged[min(place, len(whole) - 1)] = rng.choice([0, 1, 2, 5, 255, rng.randrange(256)])
         (tmp_path / "a").write_bytes(damaged)
         try:
-            outcomes.add(pictures.read_rgb(tmp_path / "a").mode)
+            outcomes.add(images.read_rgb(tmp_path / "a").mode)
         except (OSError, ValueError):
             outcomes.add("named")
     assert outcomes == {"RGB", "named"}
@@ -68,5 +68,5 @@ def test_a_damaged_avif_does_not_end_its_folder(segment, tmp_path):
     whole = saved("AVIF", 1)
     (tmp_path / "a.avif").write_bytes(whole.replace(b"av1C", b"av2C"))
     (tmp_path / "b.avif").write_bytes(whole)
-    assert "1 of 2 pictures failed" in segment(tmp_path)[1]
+    assert "1 of 2 images failed" in segment(tmp_path)[1]
     assert (tmp_path / "out/labels/b.png").exists()

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from pano_models import provenance
-from pano_models.cli.jobs import Job
+from pano_models.io import provenance
+from pano_models.io.jobs import Job
+from pano_models.io.provenance import Stamp
 from pano_models.progress import console
-from pano_models.provenance import Stamp
 
 Results = Callable[[Job], Iterable[tuple[str, Path]]]  # the kind and place of each
 
@@ -23,7 +23,7 @@ def check_replaceable(kind: str, path: Path) -> Stamp | None:
 
 
 def check_png(option: str, path: Path, kind: str) -> str:
-    """That a lone picture may be written there. Gives its comment."""
+    """That a lone image may be written there. Gives its comment."""
     if path.suffix.lower() != ".png":
         raise ValueError(f"{option} must end in .png, got {path}")
     check_replaceable(kind, path)

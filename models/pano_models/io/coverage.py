@@ -1,4 +1,4 @@
-"""Which pixels of a stitched picture some camera saw."""
+"""Which pixels of a stitched image some camera saw."""
 
 import base64
 import contextlib
@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from pano_models import pictures
-from pano_models.provenance import Stamp
+from pano_models.io import images
+from pano_models.io.provenance import Stamp
 
 Seen = npt.NDArray[np.bool_]  # [H, W]
 
@@ -23,25 +23,25 @@ def encode(seen: Seen) -> str:
     return text if len(text) <= _MOST_CHARACTERS else "-"
 
 
-def stamped(picture: Image.Image) -> Seen | None:
-    """What `pano stitch` recorded, unless the picture has since been resized or turned."""
-    stamp, count = Stamp.parse(pictures.comment_of(picture)), picture.height * picture.width
+def stamped(image: Image.Image) -> Seen | None:
+    """What `pano stitch` recorded, unless the image has since been resized or turned."""
+    stamp, count = Stamp.parse(images.comment_of(image)), image.height * image.width
     with contextlib.suppress(ValueError, zlib.error):
         packed = base64.b64decode(stamp.coverage if stamp else "")
         bits = zlib.decompressobj().decompress(packed, count // 8 + 2)
         if len(bits) == -(-count // 8):
             flat = np.unpackbits(np.frombuffer(bits, np.uint8), count=count)
-            seen = flat.view(bool).reshape(picture.height, picture.width)
-            if seen.all() or np.asarray(picture)[~seen].mean() < _NEARLY_BLACK:
+            seen = flat.view(bool).reshape(image.height, image.width)
+            if seen.all() or np.asarray(image)[~seen].mean() < _NEARLY_BLACK:
                 return seen
     return None
 
 
-def of(picture: Image.Image) -> Seen:
-    """As stamped. In any other RGB picture, pure black that runs to an edge is taken as unseen."""
-    if (seen := stamped(picture)) is not None:
+def of(image: Image.Image) -> Seen:
+    """As stamped. In any other RGB image, pure black that runs to an edge is taken as unseen."""
+    if (seen := stamped(image)) is not None:
         return seen
-    red, green, blue = map(np.asarray, picture.split())
+    red, green, blue = map(np.asarray, image.split())
     black = (red | green | blue) == 0
     unseen = np.zeros_like(black)
     for turns in range(4):

@@ -1,0 +1,1 @@
+"""Images and videos, in and out: finding inputs, reading ahead, and guarding results."""
