@@ -56,7 +56,7 @@ def street(tmp_path_factory):
 )
 def test_segment_once_loaded(benchmark, run, street, tmp_path):
     from pano_models import cli
-    from pano_models.cli import models
+    from pano_models.pipeline import models
 
     _, source, name = run.case.split("-")
     torch.manual_seed(0)

@@ -1,9 +1,10 @@
 """From a rig's frames to a labelled panorama. Put in your own rig.json, frames and weights."""
 
+import numpy as np
 from PIL import Image
 
 import pano_models
-from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
+from pano_kernels.geometry import Camera, Cylinder, Rig
 from pano_models import demo
 from pano_models.street import Street, render
 
@@ -13,16 +14,17 @@ rig = Rig(
     Camera.from_fov(256, 160, 120, model="fisheye", yaw_deg=yaw, name=name)
     for name, yaw in yaws.items()
 )
-model = pano_models.optimize(pano_models.load_model(demo.WEIGHTS))
-target = Cylinder(width=704, height=112)
-stitcher = Stitcher(rig, target, mean=model.preprocessing.mean, std=model.preprocessing.std)
+predictor = pano_models.Predictor(demo.WEIGHTS, rig, size=(112, 704))
+
+
+def frames_of(street: Street) -> dict[str, np.ndarray]:
+    """uint8 RGB [H, W, 3], as cameras give them."""
+    return {each.name: render(street, each)[0].permute(1, 2, 0).numpy() for each in rig.cameras}
+
 
 street = Street(seed=1)
-frames = {
-    camera.name: render(street, camera)[0][None] for camera in rig.cameras
-}  # uint8 [1, 3, H, W]
-labels = stitcher.mask(model.predict(stitcher(frames), wrap=True))[0]
+labels = predictor(frames_of(street))  # For a recording or live cameras, use predictor.stream.
 
-Image.fromarray(labels.byte().numpy()).save("labels.png")
-truth = render(street, target)[1]
-print(f"{(labels == truth).float().mean():.0%} of the labels are right")
+Image.fromarray(labels).save("labels.png")
+truth = render(street, Cylinder(width=704, height=112))[1].numpy()
+print(f"{(labels == truth).mean():.0%} of the labels are right")

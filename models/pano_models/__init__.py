@@ -4,33 +4,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pano_models.catalogue import create_model, list_models
+    from pano_models.catalogue import create_model, list_models, register_model
     from pano_models.labels import Classes
     from pano_models.networks.segmenter import Heads, Preprocessing, Segmenter
     from pano_models.optimization import optimize
+    from pano_models.pipeline.predictor import Predictor
     from pano_models.weights.loader import load_model
     from pano_models.weights.own_format import save_model
 
 _HOMES = {
     "Classes": "labels",
     "Heads": "networks.segmenter",
+    "Predictor": "pipeline.predictor",
     "Preprocessing": "networks.segmenter",
     "Segmenter": "networks.segmenter",
     "create_model": "catalogue",
     "list_models": "catalogue",
     "load_model": "weights.loader",
     "optimize": "optimization",
+    "register_model": "catalogue",
     "save_model": "weights.own_format",
 }
 __all__ = [
     "Classes",
     "Heads",
+    "Predictor",
     "Preprocessing",
     "Segmenter",
     "create_model",
     "list_models",
     "load_model",
     "optimize",
+    "register_model",
     "save_model",
 ]
 

@@ -1,6 +1,7 @@
 """Progress bars, on standard error, from the first process only."""
 
 import os
+import sys
 from collections.abc import Iterable
 
 from rich import progress
@@ -28,3 +29,8 @@ def track[T](items: Iterable[T], description: str, total: int | None = None) -> 
     """A bar that leaves no trace."""
     with bar(transient=True) as shown:
         yield from shown.track(items, total, description=description)
+
+
+def warn(message: str) -> None:
+    """One line, which stays above any bar."""
+    print(f"pano: {message}", file=sys.stderr)

@@ -1,22 +1,22 @@
 """The `pano` command. Each subcommand imports torch only when it runs."""
 
 import sys
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pano_models.cli.memory import is_out_of_memory
 from pano_models.cli.options import (
     ClassMapFile,
     Device,
-    ExportOptions,
     Precision,
-    RigOptions,
     RunOptions,
     grouped,
     refuse_repeats,
 )
+from pano_models.errors import NotOptimizedWarning, is_out_of_memory, with_flags
+from pano_models.pipeline.options import MAX_NETWORK_PIXELS, ExportOptions, RigOptions
 
 app = typer.Typer(
     help="Segment 360° imagery.",
@@ -60,11 +60,10 @@ def run_demo(
     device: Device = None,
 ) -> None:
     """Stitch and segment a rendered street, and time that beside plain PyTorch."""
-    from pano_models import demo
-    from pano_models.cli import devices
-    from pano_models.io import results
+    from pano_models.cli import demo
+    from pano_models.pipeline import devices
 
-    demo.run(out, results.check_png("--out", out, "demo"), devices.choose(device))
+    demo.run(out, devices.choose(device))
 
 
 @app.command("stitch")
@@ -83,7 +82,7 @@ def run_stitch(
     options: RigOptions,
 ) -> None:
     """Join a rig's images or videos into panoramas."""
-    from pano_models.cli import devices, stitch
+    from pano_models.pipeline import devices, stitch
 
     stitch.run(inputs or [], out, options, check, devices.choose(device))
 
@@ -101,7 +100,7 @@ def run_segment(
         typer.Option(
             min=1, help="A larger image is shrunk for the network. Its labels keep its full size."
         ),
-    ] = 4096 * 2048,
+    ] = MAX_NETWORK_PIXELS,
     wrap: Annotated[
         bool | None,
         typer.Option(help="Give context across the seam of a 360° image. On for a 360° --rig."),
@@ -117,20 +116,20 @@ def run_segment(
     options: RigOptions,
 ) -> None:
     """Write labels and a colour overlay for each image or video."""
-    from pano_models.cli import devices, segment
+    from pano_models.pipeline import segment
+    from pano_models.pipeline.predictor import Predictor
 
-    segment.run(
-        inputs or [],
+    predictor = Predictor(
         weights,
-        out,
-        devices.choose(device),
-        max_pixels=max_pixels,
+        device=device,
         wrap=wrap,
         per_camera=per_camera,
         uncertainty=uncertainty,
         precision=precision,
-        options=options,
+        max_pixels=max_pixels,
+        **vars(options),
     )
+    segment.run(predictor, inputs or [], out)
 
 
 @app.command("train")
@@ -232,7 +231,8 @@ def run_evaluate(
     device: Device = None,
 ) -> None:
     """Score a model: IoU and accuracy for each class and each of eight directions."""
-    from pano_models.cli import devices, evaluate
+    from pano_models.cli import evaluate
+    from pano_models.pipeline import devices
 
     protocol = evaluate.protocol_of(size, scales, flip, wrap, direction_offset, max_pixels)
     evaluate.run(
@@ -253,9 +253,10 @@ def run_evaluate(
 @grouped
 def run_export(*, weights: Weights, options: ExportOptions, rig: RigOptions) -> None:
     """Write a model for TensorRT, at --size, and check it against PyTorch."""
-    from pano_models.cli import export
+    from pano_models.pipeline import export
 
-    export.run(weights, options, rig)
+    for line in export.run(weights, options, rig):
+        print(line)
 
 
 @app.command("bench")
@@ -271,10 +272,12 @@ def run_bench(
     device: Device = None,
 ) -> None:
     """Show the frame rate and latency on this machine, of a file or else of each network."""
-    from pano_models.cli import bench, devices
+    from pano_models.cli import bench
+    from pano_models.pipeline import devices
+    from pano_models.pipeline.bench import Settings
 
-    timing = bench.Timing(size, seconds, precision, devices.choose(device))
-    bench.of_networks(timing) if file is None else bench.of_file(file, timing)
+    settings = Settings(size, seconds, precision, devices.choose(device))
+    bench.of_networks(settings) if file is None else bench.of_file(file, settings)
 
 
 @app.command("street")
@@ -292,12 +295,26 @@ def run_street(
     write(out, scenes, height, seed)
 
 
+def _run() -> None:
+    with warnings.catch_warnings():
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+            if category is NotOptimizedWarning:
+                print(f"pano: {message}", file=sys.stderr)
+            else:
+                show_others(message, category, *where)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        app()
+
+
 def main() -> None:
     try:
         refuse_repeats(sys.argv[1:])
-        app()
+        _run()
     except (ValueError, OSError, ImportError) as error:
-        sys.exit(f"pano: {error}")
+        sys.exit(f"pano: {with_flags(error)}")
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise

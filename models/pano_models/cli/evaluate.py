@@ -1,6 +1,5 @@
-"""`pano evaluate`."""
+"""What `pano evaluate` parses and prints."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +9,12 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from pano_models.cli import models
-from pano_models.data.dataset import open_for_model
-from pano_models.evaluation import Protocol, evaluate
+from pano_models.evaluation import Protocol
 from pano_models.evaluation.plot import polar
 from pano_models.evaluation.scores import describe_lacking
 from pano_models.io import images
 from pano_models.io.results import check_png
+from pano_models.pipeline.evaluate import score
 from pano_models.sizes import parse_size
 
 
@@ -24,12 +22,12 @@ def protocol_of(
     size: str | None, scales: str, flip: bool, wrap: bool, offset_deg: float, max_pixels: int
 ) -> Protocol:
     try:
-        factors = tuple(map(float, scales.split(",")))
+        parsed = tuple(map(float, scales.split(",")))
     except ValueError:
         raise ValueError(f"--scales must be numbers with commas, got {scales!r}") from None
     return Protocol(
         parse_size("--size", size) if size else None,
-        factors,
+        parsed,
         flip,
         wrap,
         offset_deg / 360,
@@ -64,23 +62,10 @@ def run(
     classes: str | None, class_map: Path | None, plot: Path | None, as_json: bool, precision: str,
 ) -> None:  # fmt: skip
     comment = check_png("--plot", plot, "plot") if plot else ""
-    if models.is_exported(weights) and tuple(protocol.scales) != (1,):
-        raise ValueError(f"--scales needs weights, since {weights} runs at one size")
-    model = models.for_inference(weights, device, precision)
-    data = open_for_model(model.classes, sources, split, classes=classes, class_map=class_map)
-    scores = evaluate(model, data, protocol)
-    metadata = {
-        "weights": weights,
-        "precision": "the file's own" if models.is_exported(weights) else precision,
-        "data": data.description,
-        "split": split,
-        "pictures": len(data),
-    }
-    metadata |= {
-        "averaged": "classes that are true or predicted somewhere",
-        **dataclasses.asdict(protocol),
-    }
-    report = {**scores.whole, "directions": scores.directions, "protocol": metadata}
+    scores, report = score(
+        weights, sources, split, protocol, device,
+        classes=classes, class_map=class_map, precision=precision,
+    )  # fmt: skip
     if as_json:
         print(json.dumps(report, indent=1))
     else:

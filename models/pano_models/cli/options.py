@@ -3,18 +3,21 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
+
+from pano_models.pipeline import options
+from pano_models.pipeline.options import ExportOptions, RigOptions
 
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
 ]
 Precision = Annotated[
-    Literal["float32", "bfloat16", "float16"],
+    options.Precision,
     typer.Option(help="bfloat16 suits a CPU that has it, and float16 a GPU newer than Pascal."),
 ]
 
@@ -31,6 +34,12 @@ def refuse_repeats(words: Sequence[str]) -> None:
             first = given.setdefault(option.replace("--method", "--recipe"), value)
             if first != value:
                 raise ValueError(f"{option} takes one value, but got {first} and {value}")
+
+
+def _fields(group: type) -> Iterator[inspect.Parameter]:
+    for field in inspect.signature(group).parameters.values():
+        shown = _HELP.get(group, {}).get(field.name)
+        yield field.replace(annotation=Annotated[field.annotation, shown]) if shown else field
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -53,11 +62,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     flat = [
         part.replace(kind=part.KEYWORD_ONLY)
         for each in parameters
-        for part in (
-            inspect.signature(each.annotation).parameters.values()
-            if each.name in groups
-            else [each]
-        )
+        for part in (_fields(each.annotation) if each.name in groups else [each])
     ]
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in flat}
@@ -72,77 +77,47 @@ def _panorama(help: str, *names: str, **others: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Panorama", **others)
 
 
-@dataclass(frozen=True)
-class RigOptions:
-    rig: Annotated[
-        Path | None,
-        _calibration("Our rig.json, or an OpenCV, ROS, Kalibr, KITTI or nuScenes calibration."),
-    ] = None
-    cameras: Annotated[str | None, _calibration("The names of those to use, with commas.")] = None
-    lens: Annotated[
-        Literal["pinhole", "fisheye"] | None,
-        _calibration("The lens model, where the file does not say."),
-    ] = None
-    calibrated_size: Annotated[
-        str | None, _calibration("The images' size, where the file does not say.", metavar="HxW")
-    ] = None
-    rectified: Annotated[
-        bool, _calibration("The images are ROS's or KITTI's rectified ones.", "--rectified")
-    ] = False
-    rescale: Annotated[
-        bool,
-        _calibration("The images were resized, not cropped, after calibration.", "--rescale"),
-    ] = False
-
-    projection: Annotated[Literal["cylinder", "equirectangular"], _panorama("The surface.")] = (
-        "cylinder"
-    )
-    size: Annotated[
-        str | None, _panorama("400x2048, or 1024x2048 if equirectangular.", metavar="HxW")
-    ] = None
-    fov: Annotated[float, _panorama("The horizontal field of view, in degrees.")] = 360
-    yaw: Annotated[float, _panorama("Degrees right of forward that the middle looks.")] = 0
-    elevation: Annotated[
-        tuple[float, float] | None,
-        _panorama("Degrees of the bottom and top. By default pixels are square."),
-    ] = None
-    distance: Annotated[float | None, _panorama("The scene's, in metres. By default infinite.")] = (
-        None
-    )
-    blend: Annotated[Literal["feather", "none"], _panorama("How cameras meet.")] = "feather"
-    antialias: Annotated[bool, _panorama("Average each pixel's whole footprint.")] = True
-    match_exposure: Annotated[
-        bool, _panorama("Level the cameras' brightness.", "--match-exposure")
-    ] = False
-
-
-@dataclass(frozen=True)
-class ExportOptions:
-    out: Annotated[Path, typer.Option(help="NAME.onnx or, for drive-px2, NAME.prototxt.")]
-    target: Annotated[
-        Literal["gtx1080ti", "modern", "drive-px2"],
-        typer.Option(help="TensorRT 8.6; TensorRT 10, 11 and RTX; or TensorRT 4."),
-    ] = "gtx1080ti"
-    precision: Literal["float32", "float16", "int8"] = "float32"
-    calibration: Annotated[
-        list[Path] | None,
-        typer.Option(help="A folder of typical images, or of a rig's frames. int8 needs it."),
-    ] = None
-    pipeline: Annotated[
-        bool,
-        typer.Option("--pipeline", help="Take a uint8 image, and give labels. --rig implies it."),
-    ] = False
-    wrap: Annotated[
-        bool | None, typer.Option(help="Give context across the seam. On for a 360° --rig.")
-    ] = None
-    frame_size: Annotated[
-        str | None,
-        _calibration("The frames were resized to this after calibration.", metavar="HxW"),
-    ] = None
-    engine: Annotated[
-        bool, typer.Option(help="Build NAME.engine too, if the target's TensorRT is here.")
-    ] = True
-
+# How typer shows the fields of the pipeline's options.
+_HELP: dict[type, dict[str, Any]] = {
+    RigOptions: {
+        "rig": _calibration(
+            "Our rig.json, or an OpenCV, ROS, Kalibr, KITTI or nuScenes calibration."
+        ),
+        "cameras": _calibration("The names of those to use, with commas."),
+        "lens": _calibration("The lens model, where the file does not say."),
+        "calibrated_size": _calibration(
+            "The images' size, where the file does not say.", metavar="HxW"
+        ),
+        "rectified": _calibration("The images are ROS's or KITTI's rectified ones.", "--rectified"),
+        "rescale": _calibration(
+            "The images were resized, not cropped, after calibration.", "--rescale"
+        ),
+        "projection": _panorama("The surface."),
+        "size": _panorama("400x2048, or 1024x2048 if equirectangular.", metavar="HxW"),
+        "fov": _panorama("The horizontal field of view, in degrees."),
+        "yaw": _panorama("Degrees right of forward that the middle looks."),
+        "elevation": _panorama("Degrees of the bottom and top. By default pixels are square."),
+        "distance": _panorama("The scene's, in metres. By default infinite."),
+        "blend": _panorama("How cameras meet."),
+        "antialias": _panorama("Average each pixel's whole footprint."),
+        "match_exposure": _panorama("Level the cameras' brightness.", "--match-exposure"),
+    },
+    ExportOptions: {
+        "out": typer.Option(help="NAME.onnx or, for drive-px2, NAME.prototxt."),
+        "target": typer.Option(help="TensorRT 8.6; TensorRT 10, 11 and RTX; or TensorRT 4."),
+        "calibration": typer.Option(
+            help="A folder of typical images, or of a rig's frames. int8 needs it."
+        ),
+        "pipeline": typer.Option(
+            "--pipeline", help="Take a uint8 image, and give labels. --rig implies it."
+        ),
+        "wrap": typer.Option(help="Give context across the seam. On for a 360° --rig."),
+        "frame_size": _calibration(
+            "The frames were resized to this after calibration.", metavar="HxW"
+        ),
+        "engine": typer.Option(help="Build NAME.engine too, if the target's TensorRT is here."),
+    },
+}
 
 ClassMapFile = Annotated[
     Path | None, typer.Option(help="A YAML file that names or merges the stored ids.")
@@ -167,7 +142,7 @@ class RunOptions:
     size: Annotated[str | None, typer.Option(metavar="HxW", help="Of the labelled samples.")] = None
     batch_size: Annotated[int | None, typer.Option(help="In each process.")] = None
     seed: int | None = None
-    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    precision: options.Precision | None = None
     assignments: Annotated[
         list[str] | None,
         typer.Option(

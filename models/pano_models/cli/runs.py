@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pano_kernels import text_files
-from pano_models.cli import devices
 from pano_models.cli.options import RunOptions
+from pano_models.pipeline import devices
 from pano_models.progress import console
 from pano_models.training import Machine
 

@@ -1,21 +1,50 @@
 """Reading and writing in threads of their own, one step ahead of the network or behind it."""
 
-from collections.abc import Callable, Iterable, Iterator
+import contextvars
+import queue
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-
-def ahead[T](items: Iterable[T]) -> Iterator[T]:
-    """Finds each item, which is never None, while the caller works on the one before."""
-    source = iter(items)
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, source, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, source, None)
-            yield item
+_STOP_SECONDS = 2
 
 
-class Behind:
+def prefetch[T](items: Iterable[T]) -> Generator[T]:
+    """Fetches each item while the caller works on the one before, and never further ahead.
+
+    The source's error is raised in the place of the item that it kept from coming.
+    """
+    source, wanted, stopped = iter(items), threading.Semaphore(), threading.Event()
+    fetched: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
+
+    def fetch() -> None:
+        try:
+            while wanted.acquire() and not stopped.is_set():
+                fetched.put((next(source),))
+        except BaseException as error:
+            fetched.put(error)
+
+    # No executor: it would wait, here and at exit, for a camera that never sends another frame.
+    context = contextvars.copy_context()
+    thread = threading.Thread(target=context.run, args=(fetch,), name="pano-prefetch", daemon=True)
+    thread.start()
+    try:
+        while isinstance(found := fetched.get(), tuple):
+            wanted.release()
+            yield found[0]
+        if not isinstance(found, StopIteration):
+            raise found
+    finally:
+        stopped.set()
+        wanted.release()
+        # The garbage collector may close this generator in any thread, or at exit.
+        if thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join(_STOP_SECONDS)
+
+
+class BackgroundWriter:
     """Runs tasks in order. A task's error is raised by the next `run`, or on leaving the block."""
 
     def __init__(self) -> None:

@@ -1,11 +1,13 @@
 """The interface that every network shares."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ import pano_kernels as pk
 from pano_kernels.nn.units import resize
 from pano_kernels.ops._core.tensors import memory_format
 from pano_models.labels import VOID, Classes
+from pano_models.networks import registry
+from pano_models.networks.options import snapshot
 
 METADATA_KEY = "pano_kernels"
 DESCRIPTION_VERSION = 1  # of weights files and exported ones alike
@@ -94,17 +98,38 @@ class Segmenter(nn.Module):
     align_corners = True
     preprocessing = Preprocessing()
     smallest_side = 1  # a smaller image is enlarged first
-    # The name and options that `create_model` takes to build it again.
-    architecture: tuple[str, dict[str, Any]] | None = None
+    _architecture: registry.Architecture | None = None
+    _arguments: tuple[list[Any], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Notes the arguments, so that a registered class can be saved however it was built."""
+        model = super().__new__(cls)
+        keywords = {key: snapshot(value) for key, value in kwargs.items()}
+        vars(model)["_arguments"] = list(map(snapshot, args)), keywords
+        return model
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         self.classes = Classes.numbered(num_classes)
-        self.metadata: dict[str, Any] = {}  # the description of the exported file that this runs
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(itertools.chain(self.parameters(), self.buffers()), torch.empty(0)).device
+
+    def checked_architecture(self) -> registry.Architecture:
+        """The name and options that `create_model` takes to build it again, or a ValueError."""
+        return self._architecture or registry.architecture_of(type(self), *self._arguments)
+
+    @property
+    def architecture(self) -> registry.Architecture | None:
+        """The same, or None."""
+        with contextlib.suppress(ValueError):
+            return self.checked_architecture()
+        return None
+
+    @architecture.setter
+    def architecture(self, value: registry.Architecture | None) -> None:
+        self._architecture = value
 
     def export_metadata(self) -> dict[str, str]:
         """What a file says of this model, beside its weights or its graph."""

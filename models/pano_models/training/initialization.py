@@ -56,7 +56,7 @@ def with_classes(trained: Segmenter, names: tuple[str, ...]) -> Segmenter:
     for key, value in state.items():
         if key in axes:
             value.index_copy_(axes[key], places, learnt[key].index_select(axes[key], sources))
-        else:
+        elif key in learnt and value.shape == learnt[key].shape:  # Any other starts afresh.
             value.copy_(learnt[key])
     return model
 

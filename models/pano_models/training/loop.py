@@ -28,6 +28,7 @@ from pano_models.training.machine import Machine, process_count, scaler_of
 from pano_models.training.method import Context, Method, Stage, Step, View, sample_heads
 from pano_models.training.run_folder import Position, RunFolder
 from pano_models.training.settings import Augment, Recipe
+from pano_models.weights import own_format
 
 _CURVE_EVERY = 10
 # A model is trained in place, so a second call finds it as the first left it, not as it started.
@@ -303,6 +304,8 @@ def fit(
             )
         if data.validation is None:
             raise ValueError("a plateau schedule needs validation data")
+    if model.architecture:
+        own_format.describe(model)  # Fail now, not at the first checkpoint.
     place = Path(out).resolve()
     start = start and _STARTS.get(model, {}).get((place, start), start)
     settings = {

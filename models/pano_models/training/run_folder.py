@@ -53,7 +53,7 @@ def _check_version(document: Any) -> None:
 
 
 def _description(model: Segmenter) -> dict[str, str]:
-    """A user's own network is stored as a bare state dict."""
+    """A network that is not registered is stored as a bare state dict."""
     return own_format.describe(model) if model.architecture else {}
 
 

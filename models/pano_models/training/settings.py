@@ -1,5 +1,7 @@
 """What a recipe can say. docs/training.md explains each key."""
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -17,6 +19,7 @@ from pydantic import (
 )
 
 from pano_kernels import text_files
+from pano_models import catalogue
 from pano_models.sizes import check_size, parse_size
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -36,6 +39,22 @@ Folders = Annotated[
 Location = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 ]
+
+
+_BOOLS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _typed(value: Any) -> Any:
+    """A recipe's scalars arrive as text. Numbers and bools are told by their look."""
+    if isinstance(value, dict):
+        return {key: _typed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError):
+        return json.loads(value, parse_constant=str)
+    return _BOOLS.get(value.lower(), value)
 
 
 class Settings(pydantic.BaseModel):
@@ -106,14 +125,19 @@ class Recipe(Settings):
 
 class TrainRecipe(Recipe):
     model: str | None = None
-    model_options: dict[str, Annotated[int | bool, Field(union_mode="left_to_right")]] = Field(
-        default_factory=dict
-    )
+    model_options: dict[str, Any] = Field(default_factory=dict)
     pretrained: Annotated[bool | Location, Field(union_mode="left_to_right")] = False
     epochs: PositiveFloat | None = None  # counts only without `steps`
     val_every: PositiveInt | None = None
     optimiser: Optimiser = Optimiser()
     loss: Loss = Loss()
+
+    @pydantic.field_validator("model_options")
+    @classmethod
+    def _with_types(cls, options: dict[str, Any], info: pydantic.ValidationInfo) -> dict[str, Any]:
+        name = info.data.get("model")
+        texts = catalogue.text_options(name) if name and options else ()
+        return {key: each if key in texts else _typed(each) for key, each in options.items()}
 
 
 def shipped() -> list[str]:

@@ -28,15 +28,15 @@ RUN_PREFIX = "run/"  # of what a checkpoint holds beside the weights
 
 def describe(model: Segmenter) -> dict[str, str]:
     """The metadata from which `load` builds the model again."""
-    if (architecture := getattr(model, "architecture", None)) is None:
-        raise ValueError(
-            f"save_model: {type(model).__name__} did not come from create_model or load_model"
-        )
-    name, options = architecture
+    if not isinstance(model, Segmenter):
+        raise ValueError(f"save_model takes a pano_models.Segmenter, got {type(model).__name__}")
+    try:
+        name, options = model.checked_architecture()
+    except ValueError as error:
+        raise ValueError(f"save_model: {error}") from None
     # Refuse now what could not be opened later, such as a model with a replaced layer.
     try:
-        with torch.device("meta"):
-            blank = catalogue.build(name, model.classes.output_count, options)
+        blank = catalogue.skeleton(name, model.classes.output_count, options)
         check_fit(blank, model.state_dict(), name)
     except ValueError as error:
         raise ValueError(
@@ -57,7 +57,7 @@ def write(state: Mapping[str, Tensor], metadata: dict[str, str], path: Path) -> 
 
 
 def save_model(model: Segmenter, path: str | os.PathLike[str]) -> None:
-    """Write a model of `create_model` or `load_model`, with its classes and preprocessing."""
+    """Write one of our models or a registered one, with its classes and preprocessing."""
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     write(model.state_dict(), describe(model), Path(path))
 
@@ -97,6 +97,8 @@ def load(stored: Stored, options: dict[str, Any]) -> Segmenter:
     description, classes, preprocessing = parse(stored.metadata)
     with _reading_description():
         name = description["architecture"]
+        if not isinstance(name, str):
+            raise TypeError(f"the architecture is {name!r}")
         model = catalogue.build(name, classes.output_count, description["options"] | options)
     load_strictly(model, weights_in(stored), name)
     model.classes, model.preprocessing = classes, preprocessing

@@ -12,6 +12,7 @@ from pano_kernels import export
 from pano_kernels.export.onnx import graphs
 from pano_kernels.export.ports import Runner
 from pano_kernels.export.tensorrt import builder
+from pano_models.errors import OptionError
 from pano_models.networks.segmenter import METADATA_KEY, Coarse, Segmenter
 from pano_models.weights import own_format, reader
 
@@ -63,14 +64,40 @@ class Exported(Segmenter):
     def device(self) -> torch.device:
         return self.anchor.device
 
+    @property
+    def holds_rig(self) -> bool:
+        """A `Pipeline` that was exported from Python shows that only by its ports."""
+        (first, *others), last = self.runner.inputs, self.runner.outputs[0]
+        reprojects = self.gives_labels and first.shape[1:3] != last.shape[1:]
+        return "rig" in self.metadata or bool(others) or reprojects
+
+    @property
+    def wraps(self) -> bool:
+        return bool(self.metadata.get("wrap"))
+
+    def check_options(self, *, wrap: bool | None, per_camera: bool, uncertainty: bool) -> None:
+        """That the graph can serve those of a `Predictor`."""
+        if self.holds_rig and (per_camera or uncertainty):
+            raise ValueError(f"{self.path} holds a rig, and gives only the panorama's labels")
+        if uncertainty:
+            self._check_gives_logits()
+        if wrap not in (None, self.wraps):
+            raise OptionError(
+                f"{self.path} was exported {'with' if self.wraps else 'without'} `wrap`"
+            )
+
+    def _check_gives_logits(self) -> None:
+        if self.gives_labels:
+            raise ValueError(f"{self.path} gives only labels; export the model without --pipeline")
+
     def labels_of_frames(self, frames: Sequence[Tensor]) -> Tensor:
         """Of a pipeline, from uint8 [1, 3, H, W] of the sizes that it was exported for."""
         return self.runner.run([each.permute(0, 2, 3, 1) for each in frames])[0].long()
 
     def _fitted(self, x: Tensor, wrap: bool) -> Sequence[Tensor]:
-        if "rig" in self.metadata or len(self.runner.inputs) > 1:
+        if self.holds_rig:
             raise ValueError(f"{self.path} takes a rig's frames; export the model without --rig")
-        if wrap and not self.metadata.get("wrap"):
+        if wrap and not self.wraps:
             raise ValueError(f"{self.path} cannot wrap; export it with --wrap")
         shape = self.runner.inputs[0].shape
         size = shape[1:3] if self.gives_labels else shape[2:]
@@ -79,8 +106,7 @@ class Exported(Segmenter):
         return x.split(1)
 
     def coarse_logits(self, x: Tensor, size: Sequence[int], wrap: bool) -> Coarse:
-        if self.gives_labels:
-            raise ValueError(f"{self.path} gives only labels; export the model without --pipeline")
+        self._check_gives_logits()
         logits = torch.cat([self.runner.run([each])[0] for each in self._fitted(x, wrap)])
         return Coarse(logits, (size[0], size[1]), slice(None))
 

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from pano_kernels.geometry import Stitcher
 from pano_models.networks.segmenter import METADATA_KEY, Segmenter
+from pano_models.pipeline.labeller import Labeller, check_unnormalised
 
 
 class Logits(nn.Module):
-    """From a preprocessed image [B, 3, H, W] to logits. `metadata` join the file's metadata."""
+    """From a preprocessed image [B, 3, H, W] to logits. `metadata` goes into the file."""
 
     def __init__(self, model: Segmenter, *, wrap: bool = False, **metadata: Any) -> None:
         super().__init__()
@@ -40,16 +41,13 @@ class Pipeline(Logits):
         **metadata: Any,
     ) -> None:
         super().__init__(model, wrap=wrap, **metadata)
-        if stitcher is not None and stitcher.affine is not None:
-            raise ValueError("Pipeline normalises for the model; give the Stitcher no mean and std")
+        if stitcher is not None:
+            check_unnormalised("Pipeline", stitcher)
         self.stitcher = stitcher
 
     def forward(self, *frames: Tensor) -> tuple[Tensor, Tensor]:
         planes = [each.float().permute(0, 3, 1, 2) for each in frames]
-        (image,) = planes if self.stitcher is None else [self.stitcher(planes)]
-        x = self.model.preprocessing.normalise(image)
-        coarse = self.model.coarse_logits(x, x.shape[2:], self.wrap)
-        labels = self.model.labels_of(coarse)
-        return (
-            labels if self.stitcher is None else self.stitcher.mask(labels)
-        ).int(), coarse.logits
+        labeller = Labeller(self.model, self.wrap, for_export=True)
+        (labels,), _, logits = labeller(planes, self.stitcher)
+        assert logits is not None
+        return labels.int(), logits

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from pano_kernels.geometry import Stitcher
-from pano_models.cli import running
-from pano_models.cli.options import RigOptions
-from pano_models.cli.rigs import Stitching
 from pano_models.io import coverage, images, jobs, results, videos
 from pano_models.io.provenance import Stamp
+from pano_models.pipeline import rig_check, runner
+from pano_models.pipeline.options import RigOptions
+from pano_models.pipeline.stitching import Stitching
 
 
 def _destinations(planned: Sequence[jobs.Job], out: Path) -> dict[jobs.Job, Path]:
@@ -49,7 +49,7 @@ def run(
     def coverage_of(stitcher: Stitcher) -> str:
         return coverage.encode(stitcher.valid.cpu().numpy())
 
-    def work(job: jobs.Job, instants: running.Instants, fps: float) -> None:
+    def work(job: jobs.Job, instants: runner.Instants, fps: float) -> None:
         path, stamp = paths[job], Stamp.of("panorama", job.sources)
         results.remove_stale("check", _check_image(path))
         writing = videos.writing(path, fps, str(stamp)) if job.is_video else None
@@ -63,7 +63,7 @@ def run(
                     comment = str(stamp._replace(coverage=coverage_of(stitcher)))
                     images.write(panorama, path, comment)
                 if checks:
-                    outlined = stitching.outlined(panorama, stitcher)
+                    outlined = rig_check.outlined(stitching, panorama, stitcher)
                     images.write(outlined, checks.pop(), str(Stamp("check")))
 
-    running.run(list(paths), work, device, "Stitching")
+    runner.run(list(paths), work, device, "Stitching")

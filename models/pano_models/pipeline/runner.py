@@ -1,29 +1,27 @@
-"""Feeds each job's frames to a subcommand, with a progress bar."""
+"""Reads each job's frames ahead of the work on them, and reports the jobs that fail."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from rich.progress import Progress
 from torch import Tensor
 
-from pano_models.cli.memory import is_out_of_memory
+from pano_models.errors import is_out_of_memory, with_flags
 from pano_models.io import coverage, images, videos
 from pano_models.io.jobs import Job
-from pano_models.io.overlap import Behind, ahead
-from pano_models.progress import bar
+from pano_models.io.overlap import BackgroundWriter, prefetch
+from pano_models.pipeline.frames import Uploader, adopt
+from pano_models.progress import bar, warn
 
 
 class Instant(NamedTuple):
     frames: list[Tensor]  # a uint8 [1, 3, H, W] for each source
     seen: coverage.Seen | None = None  # of a lone image that `pano stitch` wrote
-
-    def to(self, device: torch.device) -> Self:
-        return self._replace(frames=[each.to(device) for each in self.frames])
 
 
 Instants = Iterator[Instant]
@@ -36,7 +34,7 @@ def _image(path: Path, job: Job) -> Image.Image:
         return images.read_rgb(path)
 
 
-def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -> None:
+def _do_videos(job: Job, work: Work, upload: Uploader, progress: Progress) -> None:
     clips = [videos.Video(path) for path in job.sources]
     for path, clip in zip(job.sources, clips):
         if abs(clip.fps - clips[0].fps) > 0.005 * clip.fps:
@@ -47,12 +45,14 @@ def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -
 
     def instants() -> Instants:
         total = min(clip.stated_frames for clip in clips) or None
-        for frames in progress.track(ahead(zip(*streams)), total, description="Frames"):
-            yield Instant(list(map(images.as_batch, frames))).to(device)
+        for frames in progress.track(uploads, total, description="Frames"):
+            adopt(frames)
+            yield Instant(frames)
         if not all(clip.frames_read for clip in clips):
             raise ValueError("there is no frame that can be read")
 
-    work(job, instants(), clips[0].fps)
+    with contextlib.closing(prefetch(map(upload, zip(*streams)))) as uploads:
+        work(job, instants(), clips[0].fps)
     done = min(clip.frames_read for clip in clips)
     longer = [
         clip.frames_read > done or next(stream, None) is not None
@@ -65,25 +65,22 @@ def _do_videos(job: Job, work: Work, device: torch.device, progress: Progress) -
                 "end there"
             )
     if any(longer):
-        print(
-            f"pano: {job.sources[longer.index(False)]} ends first, after {done} frames, and so do "
-            "the results",
-            file=sys.stderr,
-        )
+        shortest = job.sources[longer.index(False)]
+        warn(f"{shortest} ends first, after {done} frames, and so do the results")
 
 
-def _read(job: Job) -> Instant | Exception:
+def _read(job: Job, upload: Uploader) -> Instant | Exception:
     try:
         found = [] if job.is_video else [_image(path, job) for path in job.sources]
         seen = coverage.stamped(found[0]) if len(found) == 1 else None
-        return Instant(list(map(images.as_batch, found)), seen)
-    except (OSError, ValueError) as error:
+        return Instant(upload([np.asarray(each) for each in found]), seen)
+    except (OSError, ValueError, MemoryError, RuntimeError) as error:
         return error
 
 
 def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str) -> None:
-    """Do every job that can be done, and exit with an error if any could not."""
-    failures = []
+    """Do every job that can be done, and then raise ValueError if any could not."""
+    failures, upload = [], Uploader(device)
 
     @contextlib.contextmanager
     def reporting(job: Job) -> Iterator[None]:
@@ -93,23 +90,25 @@ def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str)
             if isinstance(error, RuntimeError) and not is_out_of_memory(error):
                 raise
             cause = (
-                "out of memory; lower --max-pixels or --size" if is_out_of_memory(error) else error
+                "out of memory; lower --max-pixels or --size"
+                if is_out_of_memory(error)
+                else with_flags(error)
             )
             name = job.sources[0] if len(job.sources) == 1 else job.name
-            print(f"pano: {name}: {cause}", file=sys.stderr)
+            warn(f"{name}: {cause}")
             failures.append(job)
 
-    with bar() as progress, Behind() as writer:
-        for job, instant in zip(
-            progress.track(jobs, description=description), ahead(map(_read, jobs))
-        ):
+    first_instants = contextlib.closing(prefetch(_read(job, upload) for job in jobs))
+    with bar() as progress, BackgroundWriter() as writer, first_instants as instants:
+        for job, instant in zip(progress.track(jobs, description=description), instants):
             with reporting(job):
                 if isinstance(instant, Exception):
                     raise instant
+                adopt(instant.frames)
                 if job.is_video:
-                    _do_videos(job, work, device, progress)
-                elif write := work(job, iter([instant.to(device)]), 0):
+                    _do_videos(job, work, upload, progress)
+                elif write := work(job, iter([instant]), 0):
                     writer.run(reporting(job)(write))
     if failures:
         kind = "inputs" if any(job.is_video for job in jobs) else "images"
-        sys.exit(f"pano: {len(failures)} of {len(jobs)} {kind} failed")
+        raise ValueError(f"{len(failures)} of {len(jobs)} {kind} failed")

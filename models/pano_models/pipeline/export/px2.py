@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,14 +14,14 @@ from pano_kernels.export.ports import Port
 from pano_kernels.export.tensorrt import builder
 from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Camera, Stitcher
-from pano_models.cli.export.destination import prepare
-from pano_models.cli.export.source import Source
-from pano_models.cli.options import ExportOptions
-from pano_models.deployment import Logits
 from pano_models.networks.segmenter import METADATA_KEY, Segmenter, wrap_margin
+from pano_models.pipeline.export.destination import prepare
+from pano_models.pipeline.export.source import Source
+from pano_models.pipeline.graphs import Logits
+from pano_models.pipeline.options import ExportOptions
 
 
-def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) -> None:
+def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) -> Iterator[str]:
     suffixes = ".prototxt", ".caffemodel", ".stitch", ".json"
     stem = options.out.with_suffix("") if options.out.suffix in suffixes else options.out
     if stem.is_dir() or stem.suffix.lower() == ".onnx":
@@ -32,7 +33,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     description, _, table, metadata = paths = [Path(f"{stem}{each}") for each in suffixes]
     prepare(*paths)
     (height, width), scaling = source.size, dataclasses.asdict(model.preprocessing)
-    if source.stitching is None:  # A table that only copies and normalises.
+    if source.stitching is None:  # A lookup table that only copies and normalises.
         camera = Camera.from_fov(width, height, 60)
         stitcher = Stitcher(camera, camera, antialias=False, **scaling)
     else:
@@ -48,12 +49,12 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         agreement = export.to_caffe(
             model, (x.noise(torch.Generator().manual_seed(0)),), description
         )
-    print(f"Wrote {', '.join(map(str, paths))}, for drive-px2.\n  {x}")
+    yield f"Wrote {', '.join(map(str, paths))}, for drive-px2.\n  {x}"
     reader = (
         "OpenCV's Caffe reader"
         if caffe.has_reader()
         else "The layers (OpenCV 4 would read the files too)"
     )
-    print(f"{reader} against PyTorch:\n  {agreement}")
+    yield f"{reader} against PyTorch:\n  {agreement}"
     line = builder.trtexec_line(description, targets.named("drive-px2"), "float32")
-    print(f"On the board, this builds and times the engine:\n  {line}")
+    yield f"On the board, this builds and times the engine:\n  {line}"

@@ -1,7 +1,7 @@
 """`pano export` for the targets that read ONNX."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,14 +9,14 @@ from torch import Tensor
 from pano_kernels import export
 from pano_kernels.export import targets
 from pano_kernels.export.tensorrt import builder, installation
-from pano_models.cli.export.destination import prepare
-from pano_models.cli.export.source import Source
-from pano_models.cli.options import ExportOptions
-from pano_models.deployment import Logits, Pipeline
 from pano_models.evaluation import scores
 from pano_models.labels import VOID
 from pano_models.networks.segmenter import Segmenter
 from pano_models.optimization import simplified
+from pano_models.pipeline.export.destination import prepare
+from pano_models.pipeline.export.source import Source
+from pano_models.pipeline.graphs import Logits, Pipeline
+from pano_models.pipeline.options import ExportOptions
 from pano_models.progress import track
 
 
@@ -34,7 +34,7 @@ def _engine_obstacle(target: targets.Target) -> str | None:
     )
 
 
-def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) -> None:
+def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) -> Iterator[str]:
     out, target = options.out, targets.named(options.target)
     if out.suffix.lower() != ".onnx":
         raise ValueError(f"--out must end in .onnx, got {out}")
@@ -70,17 +70,18 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         output_names=["labels", None] if whole else ["logits"],
     )
     session = export.Session(out)
-    print(f"Wrote {out}, for {target.name} in {options.precision}.")
-    print(*(f"  {port}" for port in (*session.inputs, *session.outputs)), sep="\n")
-    print("ONNX Runtime against PyTorch:", *(f"  {each}" for each in agreements), sep="\n")
+    yield f"Wrote {out}, for {target.name} in {options.precision}."
+    yield from (f"  {port}" for port in (*session.inputs, *session.outputs))
+    yield "ONNX Runtime against PyTorch:"
+    yield from (f"  {each}" for each in agreements)
     if found:
         confusion = torch.stack([
             _confusion(module, session, inputs_of(source.read(job)), source.seen(job))
             for job in track(held_out or seen, "Comparing")
         ]).sum(0)  # fmt: skip
         compared = f"{len(held_out or seen)} {'held-out' if held_out else 'calibration'} images"
-        _print_agreement(scores.Scores(confusion, [*model.classes.names, "void"]), compared)
-    _build_or_explain(options, target)
+        yield from _agreement(scores.Scores(confusion, [*model.classes.names, "void"]), compared)
+    yield from _build_or_explain(options, target)
 
 
 @torch.no_grad()
@@ -98,29 +99,31 @@ def _confusion(
     return scores.count(actual, expected.masked_fill(~seen, VOID), void + 1)
 
 
-def _print_agreement(found: scores.Scores, compared: str) -> None:
+def _agreement(found: scores.Scores, compared: str) -> Iterator[str]:
     whole = found.whole
     if whole["pixel_accuracy"] is None:
-        print(f"No camera saw any of the {compared}, so labels were not compared.")
+        yield f"No camera saw any of the {compared}, so labels were not compared."
         return
-    print(
+    yield (
         f"Its labels agree with the float model's on {whole['pixel_accuracy']:.2f}% of the pixels "
         f"of {compared}, where a camera sees. By the float model's class, the worst first:"
     )
     classes = {name: each for name, each in whole["classes"].items() if each["pixels"]}
     for name, each in sorted(classes.items(), key=lambda item: item[1]["accuracy"]):
-        print(f"  {name}: {each['accuracy']:.2f}% of {each['pixels']:,} pixels")
+        yield f"  {name}: {each['accuracy']:.2f}% of {each['pixels']:,} pixels"
 
 
-def _build_or_explain(options: ExportOptions, target: targets.Target) -> None:
+def _build_or_explain(options: ExportOptions, target: targets.Target) -> Iterator[str]:
     out, engine = options.out, options.out.with_suffix(".engine")
     obstacle = _engine_obstacle(target) if options.engine else "--no-engine was given"
     if obstacle is None:
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as limits:
             built = export.build_engine(out)
         described = installation.describe(installation.library())
-        print(f"Built {built}, with {described}.", *(each.message for each in limits))
+        yield " ".join(
+            [f"Built {built}, with {described}.", *(str(each.message) for each in limits)]
+        )
         return
     stale = f" {engine} is now out of date." if engine.exists() else ""
-    print(f"No engine was built, since {obstacle}.{stale} On the target, run:")
-    print(f"  {builder.trtexec_line(out, target, options.precision)}")
+    yield f"No engine was built, since {obstacle}.{stale} On the target, run:"
+    yield f"  {builder.trtexec_line(out, target, options.precision)}"

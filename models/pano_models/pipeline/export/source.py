@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from pano_kernels.export.ports import Port
-from pano_models.cli.rigs import Stitching
 from pano_models.io import coverage, images, jobs
+from pano_models.pipeline.stitching import Stitching
 
 _MOST_IMAGES = 125
 
@@ -26,7 +26,7 @@ class Source:
     @property
     def frame_sizes(self) -> dict[str, tuple[int, int]]:
         if self.stitching is None:
-            return {"picture": self.size}
+            return {"picture": self.size}  # the name of the graph's input
         return {each.name: each.size_hw for each in self.stitching.rig.cameras}
 
     def noise(self) -> list[Tensor]:
