@@ -38,7 +38,7 @@ def street(tmp_path_factory):
     clean = images.as_image(render(Street(0), Cylinder(1024, 200))[0][None]).resize((2048, 400))
     noisy = (np.asarray(clean) + rng.normal(0, 3, (400, 2048, 3))).clip(0, 255).astype(np.uint8)
     (folder / "folder").mkdir()
-    with videos.writing(folder / "video.mp4", 10) as add:
+    with videos.open_writer(folder / "video.mp4", 10) as add:
         for index in range(FRAMES):
             add(frame := np.roll(noisy, 8 * index, 1))
             Image.fromarray(frame).save(folder / "folder" / f"{index}.jpg", quality=90)

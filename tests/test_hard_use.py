@@ -63,7 +63,7 @@ def test_a_full_disk_leaves_each_kind_of_file_whole(run_python, tmp_path):
         stitcher = g.Stitcher(camera, camera, mean=[0] * 3, std=[1] * 3)
 
         def film(path):
-            with videos.writing(path, 10) as add:
+            with videos.open_writer(path, 10) as add:
                 add(numpy.array(image))
 
         writers = {

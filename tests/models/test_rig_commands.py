@@ -203,7 +203,7 @@ def test_broken_videos_are_named(stitch, segment, tmp_path):
 
 
 def test_an_odd_sized_video_loses_no_pixel(tmp_path):
-    with videos.writing(tmp_path / "odd.mp4", 5) as add:
+    with videos.open_writer(tmp_path / "odd.mp4", 5) as add:
         add(frame("front")[:47, :63])
     assert next(iter(videos.Video(tmp_path / "odd.mp4"))).shape == (48, 64, 3)
 

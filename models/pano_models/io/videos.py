@@ -73,7 +73,7 @@ class Video:
 
 
 @contextlib.contextmanager
-def writing(path: Path, fps: float, comment: str = "") -> Iterator[Callable[[Frame], None]]:
+def open_writer(path: Path, fps: float, comment: str = "") -> Iterator[Callable[[Frame], None]]:
     """Yields a function that adds a frame to an MP4. An odd side repeats its last pixel."""
     cv2, count = _opencv(), 0
     writer = cv2.VideoWriter()
@@ -115,7 +115,7 @@ def writing(path: Path, fps: float, comment: str = "") -> Iterator[Callable[[Fra
 
 
 def comment_in(path: Path) -> str:
-    """What `writing` was given, or nothing for any other video."""
+    """What `open_writer` was given, or nothing for any other video."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - len(_COMMENT_BOX) - _COMMENT_BYTES))
         is_ours = file.read(len(_COMMENT_BOX)) == _COMMENT_BOX

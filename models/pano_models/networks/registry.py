@@ -79,7 +79,9 @@ def _name_of(kind: type) -> str | None:
         if _origin(builder) == _origin(kind):
             return name
     for point in _entry_points():
-        if point.attr and getattr(sys.modules.get(point.module), point.attr, None) is kind:
+        # Not `point.module`, which raises for a stranger's malformed entry.
+        module, _, name = map(str.strip, point.value.partition(":"))
+        if getattr(sys.modules.get(module), name, None) is kind:
             return point.name
     return None
 

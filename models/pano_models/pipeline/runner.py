@@ -19,14 +19,14 @@ from pano_models.pipeline.frames import Uploader, adopt
 from pano_models.progress import bar, warn
 
 
-class Instant(NamedTuple):
+class FrameSet(NamedTuple):
     frames: list[Tensor]  # a uint8 [1, 3, H, W] for each source
     seen: coverage.Seen | None = None  # of a lone image that `pano stitch` wrote
 
 
-Instants = Iterator[Instant]
+FrameSets = Iterator[FrameSet]
 # Its last argument is a video's frames a second. It may leave a task that writes its results.
-Work = Callable[[Job, Instants, float], Callable[[], None] | None]
+Work = Callable[[Job, FrameSets, float], Callable[[], None] | None]
 
 
 def _image(path: Path, job: Job) -> Image.Image:
@@ -43,16 +43,16 @@ def _do_videos(job: Job, work: Work, upload: Uploader, progress: Progress) -> No
             )
     streams = [iter(clip) for clip in clips]
 
-    def instants() -> Instants:
+    def frame_sets() -> FrameSets:
         total = min(clip.stated_frames for clip in clips) or None
         for frames in progress.track(uploads, total, description="Frames"):
             adopt(frames)
-            yield Instant(frames)
+            yield FrameSet(frames)
         if not all(clip.frames_read for clip in clips):
             raise ValueError("there is no frame that can be read")
 
     with contextlib.closing(prefetch(map(upload, zip(*streams)))) as uploads:
-        work(job, instants(), clips[0].fps)
+        work(job, frame_sets(), clips[0].fps)
     done = min(clip.frames_read for clip in clips)
     longer = [
         clip.frames_read > done or next(stream, None) is not None
@@ -69,11 +69,11 @@ def _do_videos(job: Job, work: Work, upload: Uploader, progress: Progress) -> No
         warn(f"{shortest} ends first, after {done} frames, and so do the results")
 
 
-def _read(job: Job, upload: Uploader) -> Instant | Exception:
+def _read(job: Job, upload: Uploader) -> FrameSet | Exception:
     try:
         found = [] if job.is_video else [_image(path, job) for path in job.sources]
         seen = coverage.stamped(found[0]) if len(found) == 1 else None
-        return Instant(upload([np.asarray(each) for each in found]), seen)
+        return FrameSet(upload([np.asarray(each) for each in found]), seen)
     except (OSError, ValueError, MemoryError, RuntimeError) as error:
         return error
 
@@ -98,16 +98,16 @@ def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str)
             warn(f"{name}: {cause}")
             failures.append(job)
 
-    first_instants = contextlib.closing(prefetch(_read(job, upload) for job in jobs))
-    with bar() as progress, BackgroundWriter() as writer, first_instants as instants:
-        for job, instant in zip(progress.track(jobs, description=description), instants):
+    first_frame_sets = contextlib.closing(prefetch(_read(job, upload) for job in jobs))
+    with bar() as progress, BackgroundWriter() as writer, first_frame_sets as frame_sets:
+        for job, frame_set in zip(progress.track(jobs, description=description), frame_sets):
             with reporting(job):
-                if isinstance(instant, Exception):
-                    raise instant
-                adopt(instant.frames)
+                if isinstance(frame_set, Exception):
+                    raise frame_set
+                adopt(frame_set.frames)
                 if job.is_video:
                     _do_videos(job, work, upload, progress)
-                elif write := work(job, iter([instant]), 0):
+                elif write := work(job, iter([frame_set]), 0):
                     writer.run(reporting(job)(write))
     if failures:
         kind = "inputs" if any(job.is_video for job in jobs) else "images"

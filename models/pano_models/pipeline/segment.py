@@ -19,13 +19,13 @@ _KINDS = ("overlays", "labels", "uncertainty")  # of results, and their folders
 Drawing = Callable[[], list[Image.Image]]  # of each kind that was asked for
 
 
-def _label(predictor: Predictor, instant: runner.Instant) -> Drawing:
+def _label(predictor: Predictor, frame_set: runner.FrameSet) -> Drawing:
     """Runs the network now, and leaves the drawing to the thread that writes."""
-    predicted, image, _ = predictor.run(instant.frames, with_image=True)
+    predicted, image, _ = predictor.run(frame_set.frames, with_image=True)
     assert image is not None
     pixels, maps = image.cpu(), [each[0].cpu().numpy() for each in predicted]
-    if instant.seen is not None and predictor.rig is None:
-        maps = [np.where(instant.seen, each, VOID) for each in maps]
+    if frame_set.seen is not None and predictor.rig is None:
+        maps = [np.where(frame_set.seen, each, VOID) for each in maps]
     return lambda: [
         images.overlay(images.as_image(pixels), maps[0], predictor.model.classes),
         *map(Image.fromarray, maps),
@@ -64,11 +64,11 @@ def run(predictor: Predictor, inputs: Sequence[Path], out: Path) -> None:
             images.write(image, path, str(stamp._replace(kind=kind)))
         remove_stale(job, _KINDS[len(kinds) :])
 
-    def work(job: jobs.Job, instants: runner.Instants, fps: float) -> Callable[[], None] | None:
+    def work(job: jobs.Job, frame_sets: runner.FrameSets, fps: float) -> Callable[[], None] | None:
         if not job.is_video:
-            return functools.partial(write, label(next(instants)), job)
+            return functools.partial(write, label(next(frame_sets)), job)
         stamp, overlays = Stamp.of("overlays", job.sources), job.result(out / "overlays", ".mp4")
-        with videos.writing(overlays, fps, str(stamp)) as add, BackgroundWriter() as writer:
+        with videos.open_writer(overlays, fps, str(stamp)) as add, BackgroundWriter() as writer:
 
             def write_frame(draw: Drawing, index: int) -> None:
                 overlay, *maps = draw()
@@ -79,8 +79,8 @@ def run(predictor: Predictor, inputs: Sequence[Path], out: Path) -> None:
                     path = job.result(out / kind) / f"{index:06}.png"
                     images.write(image, path, str(stamp._replace(kind=kind)))
 
-            for index, instant in enumerate(instants):
-                writer.run(write_frame, label(instant), index)
+            for index, frame_set in enumerate(frame_sets):
+                writer.run(write_frame, label(frame_set), index)
         return None
 
     runner.run(planned, work, predictor.device, "Segmenting")

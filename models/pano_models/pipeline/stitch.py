@@ -49,12 +49,12 @@ def run(
     def coverage_of(stitcher: Stitcher) -> str:
         return coverage.encode(stitcher.valid.cpu().numpy())
 
-    def work(job: jobs.Job, instants: runner.Instants, fps: float) -> None:
+    def work(job: jobs.Job, frame_sets: runner.FrameSets, fps: float) -> None:
         path, stamp = paths[job], Stamp.of("panorama", job.sources)
         results.remove_stale("check", _check_image(path))
-        writing = videos.writing(path, fps, str(stamp)) if job.is_video else None
-        with writing or contextlib.nullcontext() as add:
-            for frames, _ in instants:
+        writer = videos.open_writer(path, fps, str(stamp)) if job.is_video else None
+        with writer or contextlib.nullcontext() as add:
+            for frames, _ in frame_sets:
                 stitcher = stitching.stitcher_for(frames)
                 panorama = images.as_image(stitcher(frames))
                 if add:
