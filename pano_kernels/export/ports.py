@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from pano_kernels.export.onnx import batch
+DYNAMIC = -1  # a dynamic dimension in a shape, as TensorRT writes it
 
 
 class Port(NamedTuple):
@@ -19,7 +19,7 @@ class Port(NamedTuple):
 
     def at(self, size: int) -> Self:
         """An input at that batch size, if its own is free."""
-        return self._replace(shape=tuple(size if n == batch.FREE else n for n in self.shape))
+        return self._replace(shape=tuple(size if n == DYNAMIC else n for n in self.shape))
 
     def noise(self, generator: torch.Generator | None = None) -> Tensor:
         """Pictures' bytes, unit noise or, for other types, zeros. A free batch size is 1."""

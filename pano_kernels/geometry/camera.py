@@ -3,10 +3,10 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -18,6 +18,19 @@ from pano_kernels.geometry.projection import Projection
 
 _LARGEST_NUMBER = 1e12
 _ROUNDING = 1e-6  # pixels by which the ray of a border pixel may seem to miss the picture
+
+Sizes = Sequence[int] | Mapping[str, Sequence[int]]  # one height and width, or each camera's
+
+
+class CalibrationIO(Protocol):
+    """What `load` and `save` call. The `calibration` package implements it, and imports this."""
+
+    def read(
+        self, path: Path, *, model: str | None = None, size_hw: Sizes | None = None,
+        cameras: Sequence[str] | None = None, rectified: bool = False,
+    ) -> list["Camera"]: ...  # fmt: skip
+
+    def write(self, cameras: Sequence["Camera"], path: Path) -> None: ...
 
 
 def pose(
@@ -84,6 +97,8 @@ class Camera(Projection):
     timestamp: float | None = None
     lens: Lens = field(init=False, repr=False)
 
+    calibration_io: ClassVar[CalibrationIO]  # set in geometry/__init__.py
+
     def __post_init__(self) -> None:
         self._check_size()
         if not isinstance(self.name, str) or not self.name:
@@ -144,9 +159,8 @@ class Camera(Projection):
     @staticmethod
     def load(path: str | os.PathLike[str], name: str | None = None, **options: Any) -> "Camera":
         """The only camera of a calibration file, or the one named. `Rig.load` has the options."""
-        from pano_kernels.geometry import calibration
-
-        cameras = calibration.read(Path(path), cameras=None if name is None else [name], **options)
+        chosen = None if name is None else [name]
+        cameras = Camera.calibration_io.read(Path(path), cameras=chosen, **options)
         if len(cameras) > 1:
             names = ", ".join(camera.name for camera in cameras)
             raise ValueError(f"{path} holds {names}; choose one with name=, or use Rig.load")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pano_kernels.geometry.camera import Camera
+from pano_kernels.geometry.camera import Camera, Sizes
 from pano_kernels.ops.stitch import MAX_CAMERAS
 
 
@@ -47,7 +47,7 @@ class Rig:
         path: str | os.PathLike[str],
         *,
         model: str | None = None,
-        size_hw: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+        size_hw: Sizes | None = None,
         cameras: Sequence[str] | None = None,
         rectified: bool = False,
     ) -> "Rig":
@@ -59,20 +59,16 @@ class Rig:
             cameras: The names of those to keep, in order.
             rectified: Describe the rectified pictures of a ROS or KITTI file, not the raw ones.
         """
-        from pano_kernels.geometry import calibration
-
-        found = calibration.read(
+        found = Camera.calibration_io.read(
             Path(path), model=model, size_hw=size_hw, cameras=cameras, rectified=rectified
         )
         return cls(found)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write rig.json, whole or not at all."""
-        from pano_kernels.geometry.calibration import own_format
+        Camera.calibration_io.write(self.cameras, Path(path))
 
-        own_format.write(self.cameras, Path(path))
-
-    def resized(self, size_hw: Sequence[int] | Mapping[str, Sequence[int]]) -> "Rig":
+    def resized(self, size_hw: Sizes) -> "Rig":
         """The same rig for resized pictures: all of one size, or the sizes of those named."""
         sizes = size_hw if isinstance(size_hw, Mapping) else dict.fromkeys(self.names, size_hw)
         if unknown := set(sizes) - set(self.names):

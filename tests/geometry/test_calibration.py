@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -98,6 +99,13 @@ def test_each_format_gives_the_same_camera(load, text, saved):
     assert (camera.model, camera.size_hw, camera.K.tolist()) == ("pinhole", (480, 640), K)
     assert camera.distortion[:4] == (-0.1, 1e-5, 0, 0)
     assert camera.camera_to_rig[:3, 2].tolist() == [1, 0, 0]
+
+
+def test_loaded_rigs_are_the_public_classes_and_pickle(tmp_path):
+    rig = pickle.loads(pickle.dumps(Rig.load(STORED)))
+    assert (type(rig), type(rig[0]), type(Camera.load(STORED))) == (Rig, Camera, Camera)
+    rig.resized((4, 8)).save(tmp_path / "rig.json")
+    assert Camera.load(tmp_path / "rig.json").size_hw == (4, 8)
 
 
 def test_version_1_opens_whole_and_survives_saving(tmp_path):

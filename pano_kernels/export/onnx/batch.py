@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 AXIS = "batch"  # its name in the graph
 METADATA_KEY = "max_batch"
-FREE = -1  # in a shape, as TensorRT has it
 
 
 def limit(metadata: Mapping[str, str]) -> int | None:

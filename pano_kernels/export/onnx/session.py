@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pano_kernels.export.onnx import batch, graphs
-from pano_kernels.export.ports import Port, Runner
+from pano_kernels.export.ports import DYNAMIC, Port, Runner
 from pano_kernels.extras import needing
 
 _ERRORS_ONLY = 3
@@ -23,7 +23,7 @@ def ports(values: Iterable[onnx.ValueInfoProto], max_batch: int | None) -> list[
         if not all(batch.side_at(side, max_batch) for side in sides):
             raise ValueError(f"{value.name} has no static shape; export the file with to_onnx")
         empty = np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(described.elem_type))
-        shape = tuple(side if isinstance(side, int) else batch.FREE for side in sides)
+        shape = tuple(side if isinstance(side, int) else DYNAMIC for side in sides)
         found.append(Port(value.name, shape, torch.from_numpy(empty).dtype))
     return found
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pano_kernels.export.onnx import batch
-from pano_kernels.export.ports import Port, Runner
+from pano_kernels.export.ports import DYNAMIC, Port, Runner
 from pano_kernels.export.tensorrt import installation
 
 _DTYPES = {
@@ -52,11 +51,11 @@ class Engine(Runner):
         self.inputs, self.outputs = [], []
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             shape, dtype = tuple(engine.get_tensor_shape(name)), engine.get_tensor_dtype(name).name
-            if batch.FREE in shape[1:] or dtype not in _DTYPES:
+            if DYNAMIC in shape[1:] or dtype not in _DTYPES:
                 raise ValueError(f"{path}: {name} is {dtype} {list(shape)}; export it with to_onnx")
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
             (self.inputs if is_input else self.outputs).append(Port(name, shape, _DTYPES[dtype]))
-        if self.inputs and self.inputs[0].shape[:1] == (batch.FREE,):
+        if self.inputs and self.inputs[0].shape[:1] == (DYNAMIC,):
             self.max_batch = engine.get_tensor_profile_shape(self.inputs[0].name, 0)[-1][0]
         self._lock = threading.Lock()
 

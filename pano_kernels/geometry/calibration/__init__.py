@@ -7,12 +7,11 @@ from typing import Any
 from pano_kernels import text_files
 from pano_kernels.geometry.calibration import documents, foreign_rigs, own_format, single_camera
 from pano_kernels.geometry.calibration.entries import Entries, MissingOption
-from pano_kernels.geometry.camera import Camera
+from pano_kernels.geometry.calibration.own_format import write
+from pano_kernels.geometry.camera import Camera, Sizes
 from pano_kernels.ops.stitch import MAX_CAMERAS
 
-__all__ = ["MissingOption", "read"]
-
-Sizes = Sequence[int] | Mapping[str, Sequence[int]]
+__all__ = ["MissingOption", "read", "write"]
 
 
 def _entries(document: Any, path: Path, rectified: bool) -> Entries:
