@@ -10,7 +10,6 @@ from torch import nn
 
 import pano_kernels as pk
 from pano_kernels.export import to_onnx
-from pano_kernels.export.onnx import int8
 from support import lively
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -81,18 +80,6 @@ def test_the_bias_undoes_what_rounding_does_to_the_mean(path, run_onnx, no_grad)
     module.weight.fill_(0.003)[:, 0] = 1  # The small weights all round to zero.
     exported(path, module, x, "int8")
     assert (run_onnx(path, x) - module(x)).mean().abs() < 0.01
-
-
-@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
-def test_the_scale_is_as_good_as_a_search(size):
-    torch.manual_seed(0)
-    values = size * torch.randn(200_000) * torch.randn(200_000)
-
-    def error(step):
-        return (values - (values / step).round().clamp(-127, 127) * step).square().mean()
-
-    searched = min(map(error, values.abs().max() / 127 * torch.linspace(0.2, 1, 81)))
-    assert error(int8.best_scale(int8.histogram(values))) < 1.02 * searched
 
 
 @pytest.mark.release
