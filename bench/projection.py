@@ -1,7 +1,7 @@
 """Prints the frame rates that FLOPs and bytes suggest for each target. None is a measurement.
 
-A frame takes FLOPs / peak rate + bytes / (share · bandwidth), summed over unfused layers. The share
-is fitted to the three rates that P2PDA's authors published for a GTX 1080 Ti.
+A frame takes FLOPs / peak rate + bytes / (efficiency · bandwidth), summed over unfused layers. The
+efficiency is fitted to the three rates that P2PDA's authors published for a GTX 1080 Ti.
 """
 
 import numpy as np
@@ -27,12 +27,12 @@ SIZES = [(8 * round(width * 400 / 2048 / 8), width) for width in range(2048, 0, 
 INT8_SPEED_UP = 4  # dp4a
 
 
-class Work(TorchDispatchMode):
+class CostCounter(TorchDispatchMode):
     """Counts FLOPs, those of them that INT8 could take, and the bytes read and written."""
 
     def __init__(self):
         super().__init__()
-        self.flops = self.coarse_flops = self.bytes = 0
+        self.flops = self.int8_flops = self.bytes = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -44,39 +44,37 @@ class Work(TorchDispatchMode):
             if func is torch.ops.aten.convolution.default and not args[6] and args[8] == 1:
                 outputs, inputs = args[1].shape[:2]
                 predicts_offsets = outputs == 3 * inputs
-                self.coarse_flops += flops * (
-                    outputs % 4 == inputs % 4 == 0 and not predicts_offsets
-                )
+                self.int8_flops += flops * (outputs % 4 == inputs % 4 == 0 and not predicts_offsets)
         return result
 
     def seconds_at_peak(self, gpu, int8=False):
-        saved = self.coarse_flops * (1 - 1 / INT8_SPEED_UP) if int8 else 0
+        saved = self.int8_flops * (1 - 1 / INT8_SPEED_UP) if int8 else 0
         return np.array([(self.flops - saved) / gpu[0], self.bytes / gpu[1]])
 
 
 @torch.no_grad()
-def onnx_work(name, size):
+def onnx_cost(name, size):
     with torch.device("meta"):
         model, x = create_model(name).eval(), torch.empty(1, 3, *size)
-        with backends.lowering(), Rewrites(), Work() as work:
+        with backends.lowering(), Rewrites(), CostCounter() as cost:
             model(x)
-    return work
+    return cost
 
 
 @torch.no_grad()
-def caffe_work(name, size):
+def caffe_cost(name, size):
     x = torch.zeros(1, 3, *size)
     translator = caffe.Translator(tracing.program(create_model(name).eval(), [x]).module())
-    with Work() as work:
+    with CostCounter() as cost:
         translator.run(translator.layers.input(x))
-    return work
+    return cost
 
 
-def fitted_slowness():
-    """1 and 1 / share, with the least relative error."""
+def fitted_slowdown():
+    """1 and 1 / efficiency, with the least relative error."""
     compute, memory = np.transpose(
         [
-            onnx_work(name, SIZES[0]).seconds_at_peak(GTX_1080_TI) * fps
+            onnx_cost(name, SIZES[0]).seconds_at_peak(GTX_1080_TI) * fps
             for name, fps in PUBLISHED_FPS.items()
         ]
     )
@@ -84,24 +82,24 @@ def fitted_slowness():
 
 
 def main():
-    slowness = fitted_slowness()
-    print(f"Share of the bandwidth: {1 / slowness[1]:.2f}")
+    slowdown = fitted_slowdown()
+    print(f"Bandwidth efficiency: {1 / slowdown[1]:.2f}")
     for title, gpu, count, names, precisions in (
-        ("GTX 1080 Ti", GTX_1080_TI, onnx_work, NETWORKS, (False, True)),
-        ("RTX 4090", RTX_4090, onnx_work, NETWORKS, (False,)),
-        ("DRIVE PX2", DRIVE_PX2, caffe_work, NETWORKS[:2], (False,)),
+        ("GTX 1080 Ti", GTX_1080_TI, onnx_cost, NETWORKS, (False, True)),
+        ("RTX 4090", RTX_4090, onnx_cost, NETWORKS, (False,)),
+        ("DRIVE PX2", DRIVE_PX2, caffe_cost, NETWORKS[:2], (False,)),
     ):
         print(f"\n{title}: GFLOP and GB at 400×2048; FPS there, and the largest size with 30 FPS")
         for name in names:
-            works = {SIZES[0]: (full := count(name, SIZES[0]))}
+            costs = {SIZES[0]: (full := count(name, SIZES[0]))}
             cells = [name, f"{full.flops / 1e9:.0f}", f"{full.bytes / 1e9:.1f}"]
             for int8 in precisions:
                 for size in SIZES:
-                    works[size] = works.get(size) or count(name, size)
-                    if works[size].seconds_at_peak(gpu, int8) @ slowness <= 1 / 30:
+                    costs[size] = costs.get(size) or count(name, size)
+                    if costs[size].seconds_at_peak(gpu, int8) @ slowdown <= 1 / 30:
                         break
                 cells += [
-                    f"{1 / (full.seconds_at_peak(gpu, int8) @ slowness):.0f}",
+                    f"{1 / (full.seconds_at_peak(gpu, int8) @ slowdown):.0f}",
                     "{}×{}".format(*size),
                 ]
             print(f"| {' | '.join(cells)} |", flush=True)

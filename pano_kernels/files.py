@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, even if the power fails."""
+"""Atomic file writes that survive a power failure."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes a rename last. Windows and some network disks cannot, and keep the old file whole."""
+    """Makes a rename durable. Windows and some network disks cannot, and keep the old file."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""Reading the settings files that users write, with errors that say where the fault lies."""
+"""Parsing of user-written configuration files, with errors that give the location."""
 
 import contextlib
 import json
@@ -11,16 +11,16 @@ import yaml
 
 MAX_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2 * 2**20  # Its parser reads about 100 kB a second.
-_MOST_ALIASES = 32
+_MAX_ALIASES = 32
 
 
 @contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Starts the message of a ValueError with where it arose."""
+def naming(location: str) -> Iterator[None]:
+    """Prefixes the message of a ValueError with its location."""
     try:
         yield
     except ValueError as error:
-        error.args = (f"{place}: {error.args[0]}", *error.args[1:])
+        error.args = (f"{location}: {error.args[0]}", *error.args[1:])
         raise
 
 
@@ -45,8 +45,8 @@ class _Loader(yaml.BaseLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # A few aliases can stand for gigabytes.
             self.aliases = getattr(self, "aliases", 0) + 1
-            if self.aliases > _MOST_ALIASES:
-                raise ValueError(f"it has more than {_MOST_ALIASES} YAML aliases")
+            if self.aliases > _MAX_ALIASES:
+                raise ValueError(f"it has more than {_MAX_ALIASES} YAML aliases")
         return super().compose_node(parent, index)
 
 

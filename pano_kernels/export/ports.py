@@ -1,4 +1,4 @@
-"""The inputs and outputs of an exported file, and what runs one."""
+"""The inputs and outputs of an exported file, and the base class of its runtimes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -11,18 +11,18 @@ DYNAMIC = -1  # a dynamic dimension in a shape, as TensorRT writes it
 
 class Port(NamedTuple):
     name: str
-    shape: tuple[int, ...]  # with -1 where it follows a free batch size
+    shape: tuple[int, ...]  # with -1 where it depends on a dynamic batch size
     dtype: torch.dtype
 
     def __str__(self) -> str:
         return f"{self.name}: {str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
     def at(self, size: int) -> Self:
-        """An input at that batch size, if its own is free."""
+        """An input at that batch size, if its own is dynamic."""
         return self._replace(shape=tuple(size if n == DYNAMIC else n for n in self.shape))
 
     def noise(self, generator: torch.Generator | None = None) -> Tensor:
-        """Pictures' bytes, unit noise or, for other types, zeros. A free batch size is 1."""
+        """Random bytes, standard normal floats or else zeros. A dynamic batch size is 1."""
         shape = self.at(1).shape
         if self.dtype.is_floating_point:
             return torch.randn(shape, dtype=self.dtype, generator=generator)
@@ -36,7 +36,7 @@ class Runner:
     device: torch.device
     inputs: list[Port]
     outputs: list[Port]
-    max_batch: int | None = None  # if the batch size is free
+    max_batch: int | None = None  # if the batch size is dynamic
 
     def check(self, inputs: Sequence[Tensor]) -> None:
         if len(inputs) != len(self.inputs) or not all(isinstance(x, Tensor) for x in inputs):

@@ -11,7 +11,7 @@ import torch
 
 from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Stitcher
-from pano_kernels.ops.stitch import Table
+from pano_kernels.ops.stitch import LookupTable
 
 MAGIC, VERSION = b"PANOSTCH", 1
 
@@ -37,22 +37,22 @@ def write_stitch_file(
         raise ValueError(f"margin must be from 0 to {width}, got {margin}")
     stitcher = copy.deepcopy(stitcher).cpu()
     columns = torch.arange(-margin, width + margin) % width
-    table = Table.pack(
+    lut = LookupTable.pack(
         (each[..., columns] for each in stitcher.table.unpack()), stitcher.table.wrap
     )
 
-    entries, fields, _ = table.samples.shape
-    header = VERSION, table.camera_count, height, width, margin, len(labels), entries, fields
+    entries, fields, _ = lut.samples.shape
+    header = VERSION, lut.camera_count, height, width, margin, len(labels), entries, fields
     sections = (
-        ("<i4", (*header, table.wrap)),
+        ("<i4", (*header, lut.wrap)),
         ("<i4", [source.size_hw for source in stitcher.sources]),
         ("<f4", stitcher.get_buffer("affine").numpy()),
-        ("<i4", table.starts.numpy()),
-        ("<i4", table.cameras.numpy()),
-        ("<f4", table.samples.numpy()),
+        ("<i4", lut.starts.numpy()),
+        ("<i4", lut.cameras.numpy()),
+        ("<f4", lut.samples.numpy()),
         ("u1", labels),
         ("u1", stitcher.valid.numpy()),
     )
-    content = MAGIC + b"".join(np.asarray(values, kind).tobytes() for kind, values in sections)
+    content = MAGIC + b"".join(np.asarray(values, dtype).tobytes() for dtype, values in sections)
     with atomic_write(Path(path)) as temporary:
         temporary.write_bytes(content + zlib.crc32(content).to_bytes(4, "little"))

@@ -1,4 +1,4 @@
-"""What each target's TensorRT takes. Lowering aims at this table, and files are checked against it.
+"""What each target supports. Lowering and validation share this operator support table.
 
 The operators are those of TensorRT 8.6's ONNX parser that torch's exporter emits, less any that
 need a plugin or give a dynamic shape.
@@ -22,8 +22,8 @@ def _each(names: str, operator: Operator) -> dict[str, Operator]:
     return dict.fromkeys(names.split(), operator)
 
 
-_POOLING = {"dilations": ([1, 1], [1, 1, 1], [1]), "storage_order": (0,)}
-_RESIZING = {
+_POOL_ATTRIBUTES = {"dilations": ([1, 1], [1, 1, 1], [1]), "storage_order": (0,)}
+_RESIZE_ATTRIBUTES = {
     "mode": ("nearest", "linear"),
     "coordinate_transformation_mode": (
         "half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners",
@@ -53,7 +53,7 @@ _OPERATORS = {
         Operator("F", constants=(1,)),
     ),
     **_each("ArgMax ArgMin", Operator("F", {"select_last_index": (0,)}, ranks=tuple(range(2, 9)))),
-    **_each("AveragePool MaxPool", Operator("F", _POOLING, ranks=(3, 4, 5))),
+    **_each("AveragePool MaxPool", Operator("F", _POOL_ATTRIBUTES, ranks=(3, 4, 5))),
     **_each("Conv ConvTranspose", Operator("F", ranks=(3, 4, 5))),
     "BatchNormalization": Operator("F", {"training_mode": (0,)}, (1, 2, 3, 4)),
     "Cast": Operator("FIBU"),
@@ -63,7 +63,7 @@ _OPERATORS = {
     "GridSample": Operator("F", {"mode": ("bilinear", "nearest", "bicubic")}, ranks=(4,)),
     "Pad": Operator("FI", {"mode": ("constant", "reflect", "edge")}, (1,)),
     "QuantizeLinear": Operator("F", constants=(1, 2)),
-    "Resize": Operator("F", _RESIZING, (2, 3)),
+    "Resize": Operator("F", _RESIZE_ATTRIBUTES, (2, 3)),
     "Shape": Operator("FIBU"),
     "ScatterElements": Operator("FI", {"reduction": ("none",)}),
     "Slice": Operator("FIB", constants=(1, 2, 3, 4)),

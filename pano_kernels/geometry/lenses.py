@@ -1,10 +1,10 @@
-"""OpenCV's two lens models, between rays in camera axes and the plane that K turns into pixels.
+"""OpenCV's two lens models, between rays in camera axes and the normalised image plane.
 
 Past some angle a lens's polynomial folds back, and would show rays from outside as ghosts inside
-the picture. A lens's `field` ends there.
+the image. A lens's `field` ends there.
 
-A rational fit often has a root above the line that nearly cancels one below it. In a thin ring
-there the formula swings wildly, though the lens does not, and is replaced by a straight line.
+A rational fit often has a zero that nearly cancels a pole. In a thin ring
+there the formula oscillates, though the lens does not, and is replaced by a straight line.
 """
 
 import abc
@@ -37,8 +37,8 @@ def _derivative(coefficients: Sequence[float]) -> list[float]:
     return [power * each for power, each in enumerate(coefficients)][1:]
 
 
-def _zeros(*polynomials: Polynomial) -> list[float]:
-    """The positive ones, in order."""
+def _positive_roots(*polynomials: Polynomial) -> list[float]:
+    """The real ones, in increasing order."""
     # Through the reversed polynomial, whose leading term is 1 however small the others are.
     roots = np.concatenate([np.roots(each.coef) for each in polynomials])
     real = roots.real[(abs(roots.imag) <= 1e-9 * np.abs(roots)) & (roots.real > 1e-12)]
@@ -54,14 +54,16 @@ class _Ring(NamedTuple):
     slope: float
 
 
-def _bridge(above: Polynomial, below: Polynomial, middle: float) -> _Ring | None:
-    """The thinnest ring on both sides of which the lens goes on alike, if there is one."""
+def _bridging_ring(numerator: Polynomial, denominator: Polynomial, middle: float) -> _Ring | None:
+    """The thinnest ring whose two edges have about the same slope, if there is one."""
     for half in _RING_WIDTHS * (1 + middle**2) / 2:
         r = np.array([middle - half, middle + half])
-        radii = r * above(r) / below(r)
-        slopes = (above(r) + r * above.deriv()(r) - radii * below.deriv()(r)) / below(r)
+        radii = r * numerator(r) / denominator(r)
+        derivative = (
+            numerator(r) + r * numerator.deriv()(r) - radii * denominator.deriv()(r)
+        ) / denominator(r)
         chord = (radii[1] - radii[0]) / (2 * half)
-        if r[0] > 0 and (abs(slopes - chord) < 0.2 * chord).all():
+        if r[0] > 0 and (abs(derivative - chord) < 0.2 * chord).all():
             return _Ring(float(r[0]), float(r[1]), float(radii[0] - chord * r[0]), float(chord))
     return None
 
@@ -71,11 +73,11 @@ class Lens(abc.ABC):
 
     @abc.abstractmethod
     def project(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rays' places on the plane, and whether they lie in the field."""
+        """The rays' normalised image coordinates, and whether they lie in the field."""
 
     @abc.abstractmethod
     def unproject(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The places' rays at any length, and whether they exist."""
+        """The points' unnormalised rays, and whether they are valid."""
 
     @abc.abstractmethod
     def _radius(self, angle: Tensor) -> Tensor:
@@ -86,20 +88,20 @@ class Lens(abc.ABC):
         angles = torch.linspace(0, self.field * (1 - 1e-7), _KNOTS, dtype=torch.float64)
         return angles, self._radius(angles)
 
-    def _rough_angle(self, radius: Tensor) -> Tensor:
+    def _initial_angle(self, radius: Tensor) -> Tensor:
         """Where Newton's method starts: on the right side of the fold, and close."""
         angles, radii = (each.to(radius) for each in self._knots)
         knot = torch.searchsorted(radii, radius.detach().contiguous()).clamp(1, _KNOTS - 1)
-        part = (radius.detach() - radii[knot - 1]) / (radii[knot] - radii[knot - 1])
-        return torch.lerp(angles[knot - 1], angles[knot], part.nan_to_num().clamp(0, 0.999))
+        fraction = (radius.detach() - radii[knot - 1]) / (radii[knot] - radii[knot - 1])
+        return torch.lerp(angles[knot - 1], angles[knot], fraction.nan_to_num().clamp(0, 0.999))
 
 
 def _tolerance(radius: Tensor) -> Tensor:
     return (1 + radius) * (64 * torch.finfo(radius.dtype).eps)
 
 
-def _settled(error: Tensor, previous: Tensor | None, tolerance: Tensor) -> bool:
-    """Whether every place is either exact or has stopped getting closer."""
+def _converged(error: Tensor, previous: Tensor | None, tolerance: Tensor) -> bool:
+    """Whether every point is within tolerance or has stopped improving."""
     return previous is not None and not ((error > tolerance) & (error < 0.9 * previous)).any()
 
 
@@ -113,35 +115,46 @@ class Brown(Lens):
                 f"tilt terms; got {len(coefficients)} coefficients"
             )
         k1, k2, self.p1, self.p2, k3, k4, k5, k6 = [*coefficients, *[0.0] * 8][:8]
-        self.above, self.below = (1.0, k1, k2, k3), (1.0, k4, k5, k6)
+        self.numerator, self.denominator = (1.0, k1, k2, k3), (1.0, k4, k5, k6)
         self.distorts = any(coefficients)
-        # The map is one-to-one while it stretches, along the radius and across it, by more than
+        # The distortion is injective while its radial and transverse stretch exceed what
         # the tangential terms can take away.
         r = Polynomial([0, 1])
-        above, below = Polynomial(self.above)(r**2), Polynomial(self.below)(r**2)
-        tangential = 6 * math.hypot(self.p1, self.p2) * r * below
-        along = (r * above).deriv() * below - r * above * below.deriv() - tangential * below
+        numerator, denominator = (
+            Polynomial(self.numerator)(r**2),
+            Polynomial(self.denominator)(r**2),
+        )
+        tangential = 6 * math.hypot(self.p1, self.p2) * r * denominator
+        radial_stretch = (
+            (r * numerator).deriv() * denominator
+            - r * numerator * denominator.deriv()
+            - tangential * denominator
+        )
         self.rings: list[_Ring] = []
-        self.is_rational, end = any(self.below[1:]), math.inf
-        for zero in _zeros(along, above - tangential, below):
-            if self.rings and zero < self.rings[-1].outer:
+        self.is_rational, end = any(self.denominator[1:]), math.inf
+        for root in _positive_roots(radial_stretch, numerator - tangential, denominator):
+            if self.rings and root < self.rings[-1].outer:
                 continue
-            if not (ring := self.is_rational and _bridge(above, below, zero)):
-                end = zero
+            if not (ring := self.is_rational and _bridging_ring(numerator, denominator, root)):
+                end = root
                 break
             self.rings.append(ring)
         self.field = min(max_angle, math.atan(end))
 
     def _scale(self, square: Tensor, with_slope: bool = False) -> Tensor:
         """The radial factor or, stacked on it, its derivative by the squared radius."""
-        wide = square.double() if self.is_rational else square  # Both sums may nearly vanish.
+        wide = (
+            square.double() if self.is_rational else square
+        )  # Both polynomials may nearly vanish.
         in_rings = [(wide > ring.inner**2) & (wide < ring.outer**2) for ring in self.rings]
         plain = functools.reduce(lambda x, inside: x.masked_fill(inside, 0), in_rings, wide)
-        below = _horner(self.below, plain)
-        parts = [_horner(self.above, plain) / below]
+        denominator = _horner(self.denominator, plain)
+        parts = [_horner(self.numerator, plain) / denominator]
         if with_slope:
-            up, down = (_horner(_derivative(each), plain) for each in (self.above, self.below))
-            parts.append((up - parts[0] * down) / below)
+            d_numerator, d_denominator = (
+                _horner(_derivative(each), plain) for each in (self.numerator, self.denominator)
+            )
+            parts.append((d_numerator - parts[0] * d_denominator) / denominator)
         for ring, inside in zip(self.rings, in_rings):
             radius = wide.clamp(min=ring.inner**2).sqrt()
             bridged = ring.intercept / radius + ring.slope, -ring.intercept / (2 * radius**3)
@@ -168,22 +181,24 @@ class Brown(Lens):
         if not self.distorts:
             return u, v, torch.ones_like(u), self._in_field(u, v)
         radius = torch.hypot(u, v).detach()
-        start = self._rough_angle(radius).tan() / radius.clamp(min=1e-30)
-        # Near the fold the first step would be wild, so it starts a little inside.
+        start = self._initial_angle(radius).tan() / radius.clamp(min=1e-30)
+        # Near the fold the first step would diverge, so it starts a little inside.
         start = start.minimum(0.98 * math.tan(self.field) / radius)
         a, b, previous = u * start, v * start, None
         tolerance = _tolerance(radius).clamp(min=_CANCELLATION * self.is_rational)
         for _ in range(_NEWTON_STEPS):
-            miss_u, miss_v = (now - wanted for now, wanted in zip(self._distort(a, b), (u, v)))
-            error = torch.hypot(miss_u, miss_v)
-            if _settled(error, previous, tolerance):
+            residual_u, residual_v = (
+                actual - target for actual, target in zip(self._distort(a, b), (u, v))
+            )
+            error = torch.hypot(residual_u, residual_v)
+            if _converged(error, previous, tolerance):
                 break
-            (step_a, step_b), previous = self._newton_step(a, b, miss_u, miss_v), error
+            (step_a, step_b), previous = self._newton_step(a, b, residual_u, residual_v), error
             a, b = a - step_a, b - step_b
         return a, b, torch.ones_like(a), (error <= tolerance) & self._in_field(a, b)
 
     def _newton_step(
-        self, a: Tensor, b: Tensor, miss_u: Tensor, miss_v: Tensor
+        self, a: Tensor, b: Tensor, residual_u: Tensor, residual_v: Tensor
     ) -> tuple[Tensor, Tensor]:
         square = a * a + b * b
         scale, half_slope = self._scale(square, with_slope=True)
@@ -192,7 +207,9 @@ class Brown(Lens):
         vv = scale + slope * b * b + 6 * self.p1 * b + 2 * self.p2 * a
         uv = slope * a * b + 2 * (self.p1 * a + self.p2 * b)
         determinant = uu * vv - uv * uv
-        return (vv * miss_u - uv * miss_v) / determinant, (uu * miss_v - uv * miss_u) / determinant
+        return (vv * residual_u - uv * residual_v) / determinant, (
+            uu * residual_v - uv * residual_u
+        ) / determinant
 
 
 class Equidistant(Lens):
@@ -203,32 +220,34 @@ class Equidistant(Lens):
             raise ValueError(
                 f"a fisheye's distortion is k1 k2 k3 k4; got {len(coefficients)} coefficients"
             )
-        self.terms = (1.0, *coefficients[:4])
-        self.slopes = [(2 * power + 1) * each for power, each in enumerate(self.terms)]
-        self.field = min(max_angle, math.pi, *map(math.sqrt, _zeros(Polynomial(self.slopes))))
+        self.coefficients = (1.0, *coefficients[:4])
+        self.derivative = [(2 * power + 1) * each for power, each in enumerate(self.coefficients)]
+        self.field = min(
+            max_angle, math.pi, *map(math.sqrt, _positive_roots(Polynomial(self.derivative)))
+        )
 
     def _radius(self, angle: Tensor) -> Tensor:
-        return angle * _horner(self.terms, angle * angle)
+        return angle * _horner(self.coefficients, angle * angle)
 
     def project(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         on_axis = (x == 0) & (y == 0)
-        outward = torch.hypot(torch.where(on_axis, 1, x), y)
-        angle = torch.atan2(outward, z)
-        scale = torch.where(on_axis, 1 / torch.where(z > 0, z, 1), self._radius(angle) / outward)
+        radius = torch.hypot(torch.where(on_axis, 1, x), y)
+        angle = torch.atan2(radius, z)
+        scale = torch.where(on_axis, 1 / torch.where(z > 0, z, 1), self._radius(angle) / radius)
         return x * scale, y * scale, torch.where(on_axis, z > 0, angle < self.field)
 
     def unproject(self, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         radius = (u * u + v * v).clamp(min=1e-30).sqrt()
-        angle, previous = self._rough_angle(radius), None
+        angle, previous = self._initial_angle(radius), None
         for _ in range(_NEWTON_STEPS):
-            miss = self._radius(angle) - radius
-            if _settled(miss.abs(), previous, _tolerance(radius)):
+            residual = self._radius(angle) - radius
+            if _converged(residual.abs(), previous, _tolerance(radius)):
                 break
-            step, previous = miss / _horner(self.slopes, angle * angle), miss.abs()
+            step, previous = residual / _horner(self.derivative, angle * angle), residual.abs()
             angle = (angle - step).clamp(0, self.field)
         scale = angle.sin() / radius
-        exists = (miss.abs() <= _tolerance(radius)) & (angle < self.field)
-        return u * scale, v * scale, angle.cos(), exists
+        valid = (residual.abs() <= _tolerance(radius)) & (angle < self.field)
+        return u * scale, v * scale, angle.cos(), valid
 
 
 LENSES: dict[str, type[Brown] | type[Equidistant]] = {"pinhole": Brown, "fisheye": Equidistant}

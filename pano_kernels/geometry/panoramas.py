@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pano_kernels.geometry.projection import Projection
 
-_ROUNDING = 1e-3  # pixels by which a ray on the picture's very edge may seem to miss it
+_EDGE_TOLERANCE = 1e-3  # pixels by which a ray on the image's very edge may seem to miss it
 
 
 @dataclass(frozen=True)
@@ -49,65 +49,65 @@ class Panorama(Projection):
         return self.width / math.radians(self.fov_deg)
 
     @abc.abstractmethod
-    def _edges(self) -> tuple[float, float]:
-        """The levels of the bottom and top edges. Rows are evenly spaced in level."""
+    def _level_range(self) -> tuple[float, float]:
+        """The levels of the bottom and top edges. A level is the vertical image coordinate."""
 
     @staticmethod
     @abc.abstractmethod
-    def level(outward: Tensor, up: Tensor) -> Tensor:
-        """The level of a ray that goes so far outward and up."""
+    def level(radius: Tensor, up: Tensor) -> Tensor:
+        """The level of a ray, from its horizontal and vertical components."""
 
     @staticmethod
     @abc.abstractmethod
-    def outward_and_up(level: Tensor) -> tuple[Tensor, Tensor]:
-        """The reverse, on a surface of radius 1."""
+    def radius_and_height(level: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse, on a surface of radius 1."""
 
     @staticmethod
     def radial(vectors: Tensor) -> Tensor:
-        """The part of vectors [..., 3] that is equally long all over the panorama's surface."""
+        """The components of vectors [..., 3] whose norm is constant on the panorama's surface."""
         return vectors
 
-    def _pixels(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        bottom, top = self._edges()
-        outward = torch.hypot(x, y)
-        turn = (torch.atan2(-y, x) + (math.pi - math.radians(self.yaw_deg))) % math.tau - math.pi
-        row = (top - self.level(outward, z)) * (self.height / (top - bottom)) - 0.5
-        return turn * self._focal + (self.width - 1) / 2, row, (outward > 0) | (z != 0)
+    def _project(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        bottom, top = self._level_range()
+        radius = torch.hypot(x, y)
+        azimuth = (torch.atan2(-y, x) + (math.pi - math.radians(self.yaw_deg))) % math.tau - math.pi
+        row = (top - self.level(radius, z)) * (self.height / (top - bottom)) - 0.5
+        return azimuth * self._focal + (self.width - 1) / 2, row, (radius > 0) | (z != 0)
 
-    def _rays(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        bottom, top = self._edges()
+    def _unproject(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        bottom, top = self._level_range()
         azimuth = (x - (self.width - 1) / 2) / self._focal + math.radians(self.yaw_deg)
-        outward, up = self.outward_and_up(top - (y + 0.5) * ((top - bottom) / self.height))
-        return outward * azimuth.cos(), -outward * azimuth.sin(), up, outward >= -1e-7
+        radius, up = self.radius_and_height(top - (y + 0.5) * ((top - bottom) / self.height))
+        return radius * azimuth.cos(), -radius * azimuth.sin(), up, radius >= -1e-7
 
-    def _shows(self, x: Tensor, y: Tensor) -> Tensor:
-        shown = (y - (self.height - 1) / 2).abs() <= self.height / 2 + _ROUNDING
+    def _contains(self, x: Tensor, y: Tensor) -> Tensor:
+        inside = (y - (self.height - 1) / 2).abs() <= self.height / 2 + _EDGE_TOLERANCE
         if self.wraps:
-            return shown
-        return shown & ((x - (self.width - 1) / 2).abs() <= self.width / 2 + _ROUNDING)
+            return inside
+        return inside & ((x - (self.width - 1) / 2).abs() <= self.width / 2 + _EDGE_TOLERANCE)
 
 
 @dataclass(frozen=True)
 class Cylinder(Panorama):
-    """Rows are evenly spaced in height on a cylinder, so upright things keep their shape."""
+    """Rows are evenly spaced in height on a cylinder, so vertical objects keep their shape."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.elevation_deg and max(map(abs, self.elevation_deg)) == 90:
             raise ValueError("a cylinder cannot reach ±90°; use Equirectangular")
 
-    def _edges(self) -> tuple[float, float]:
+    def _level_range(self) -> tuple[float, float]:
         if self.elevation_deg is None:
             return -self.height / 2 / self._focal, self.height / 2 / self._focal
         bottom, top = (math.tan(math.radians(each)) for each in self.elevation_deg)
         return bottom, top
 
     @staticmethod
-    def level(outward: Tensor, up: Tensor) -> Tensor:
-        return up / outward
+    def level(radius: Tensor, up: Tensor) -> Tensor:
+        return up / radius
 
     @staticmethod
-    def outward_and_up(level: Tensor) -> tuple[Tensor, Tensor]:
+    def radius_and_height(level: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ones_like(level), level
 
     @staticmethod
@@ -119,18 +119,18 @@ class Cylinder(Panorama):
 class Equirectangular(Panorama):
     """Rows are evenly spaced in elevation. At 2:1 or taller, 360° cover the whole sphere."""
 
-    def _edges(self) -> tuple[float, float]:
+    def _level_range(self) -> tuple[float, float]:
         if self.elevation_deg is None:
             top = min(math.pi, self.height / self._focal) / 2
             return -top, top
         return math.radians(self.elevation_deg[0]), math.radians(self.elevation_deg[1])
 
     @staticmethod
-    def level(outward: Tensor, up: Tensor) -> Tensor:
-        return torch.atan2(up, outward)
+    def level(radius: Tensor, up: Tensor) -> Tensor:
+        return torch.atan2(up, radius)
 
     @staticmethod
-    def outward_and_up(level: Tensor) -> tuple[Tensor, Tensor]:
+    def radius_and_height(level: Tensor) -> tuple[Tensor, Tensor]:
         return level.cos(), level.sin()
 
 

@@ -1,4 +1,4 @@
-"""What cameras and panoramas share: a map between rays and pixels."""
+"""What cameras and panoramas share: a mapping between rays and pixels."""
 
 import abc
 import numbers
@@ -13,7 +13,7 @@ MAX_PIXELS = 2**27  # 16384×8192
 
 
 class Projection(abc.ABC):
-    """A picture's geometry. Whole numbers are pixel centres, and (0, 0) is the top left pixel."""
+    """An image's geometry. Integers are pixel centres, and (0, 0) is the top left pixel."""
 
     width: int
     height: int
@@ -32,10 +32,10 @@ class Projection(abc.ABC):
 
         A ray that has no pixel at all, such as one behind a pinhole, lands far outside.
         """
-        x, y, exists = self._pixels(*_coordinates("rays", rays, 3))
-        exists = exists & x.isfinite() & y.isfinite()
-        pixels = torch.where(exists[..., None], torch.stack([x, y], -1), NO_PIXEL)
-        return pixels, exists & self._shows(x, y)
+        x, y, valid = self._project(*_coordinates("rays", rays, 3))
+        valid = valid & x.isfinite() & y.isfinite()
+        pixels = torch.where(valid[..., None], torch.stack([x, y], -1), NO_PIXEL)
+        return pixels, valid & self._contains(x, y)
 
     def unproject(self, pixels: Any) -> tuple[Tensor, Tensor]:
         """Pixels [..., 2] to unit rays [..., 3], and whether each is seen [...].
@@ -43,11 +43,11 @@ class Projection(abc.ABC):
         A pixel that has no ray at all, such as one past a lens's fold, gives zeros.
         """
         x, y = _coordinates("pixels", pixels, 2)
-        *ray, exists = self._rays(x, y)
+        *ray, valid = self._unproject(x, y)
         length = (ray[0].square() + ray[1].square() + ray[2].square()).sqrt()
-        exists = exists & length.isfinite()
-        rays = torch.where(exists[..., None], torch.stack(ray, -1) / length[..., None], 0)
-        return rays, exists & self._shows(x, y)
+        valid = valid & length.isfinite()
+        rays = torch.where(valid[..., None], torch.stack(ray, -1) / length[..., None], 0)
+        return rays, valid & self._contains(x, y)
 
     def pixel_grid(self) -> Tensor:
         """Every pixel's x and y: float64 [height, width, 2]."""
@@ -55,16 +55,16 @@ class Projection(abc.ABC):
         return torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)
 
     @abc.abstractmethod
-    def _pixels(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rays' x and y in the picture, and whether they exist."""
+    def _project(self, x: Tensor, y: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The rays' x and y in the image, and whether they exist."""
 
     @abc.abstractmethod
-    def _rays(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _unproject(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The pixels' rays at any length, and whether they exist."""
 
     @abc.abstractmethod
-    def _shows(self, x: Tensor, y: Tensor) -> Tensor:
-        """Whether the picture has these pixels."""
+    def _contains(self, x: Tensor, y: Tensor) -> Tensor:
+        """Whether the image has these pixels."""
 
     def _check_size(self) -> None:
         for name in ("width", "height"):

@@ -55,9 +55,9 @@ class Rig:
 
         Args:
             model: "pinhole" or "fisheye", where the file does not say.
-            size_hw: The pictures' height and width, or each camera's, where the file does not say.
+            size_hw: The images' height and width, or each camera's, where the file does not say.
             cameras: The names of those to keep, in order.
-            rectified: Describe the rectified pictures of a ROS or KITTI file, not the raw ones.
+            rectified: Describe the rectified images of a ROS or KITTI file, not the raw ones.
         """
         found = Camera.calibration_io.read(
             Path(path), model=model, size_hw=size_hw, cameras=cameras, rectified=rectified
@@ -65,11 +65,11 @@ class Rig:
         return cls(found)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write rig.json, whole or not at all."""
+        """Write rig.json atomically."""
         Camera.calibration_io.write(self.cameras, Path(path))
 
     def resized(self, size_hw: Sizes) -> "Rig":
-        """The same rig for resized pictures: all of one size, or the sizes of those named."""
+        """The same rig for resized images: all of one size, or the sizes of those named."""
         sizes = size_hw if isinstance(size_hw, Mapping) else dict.fromkeys(self.names, size_hw)
         if unknown := set(sizes) - set(self.names):
             raise ValueError(

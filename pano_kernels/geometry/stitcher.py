@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pano_kernels.geometry import mapping
+from pano_kernels.geometry import correspondence
 from pano_kernels.geometry.camera import Camera
-from pano_kernels.geometry.constants import Constants
+from pano_kernels.geometry.constant_buffers import ConstantBuffers
 from pano_kernels.geometry.exposure import Exposure
 from pano_kernels.geometry.panoramas import Panorama
 from pano_kernels.geometry.projection import UNSEEN, Projection
 from pano_kernels.geometry.rig import Rig
 from pano_kernels.ops._core import tensors
 from pano_kernels.ops._core.tracing import proxy_among
-from pano_kernels.ops.stitch import Table, Taps, stitch, stitch_labels
+from pano_kernels.ops.stitch import LookupTable, Taps, stitch, stitch_labels
 
 Frames = Sequence[Tensor] | Mapping[str, Tensor] | Tensor
 
 
-class Stitcher(Constants):
-    """Renders `target` from a rig, a camera or a panorama, through a table that is computed once.
+class Stitcher(ConstantBuffers):
+    """Renders `target` from a rig, a camera or a panorama, through a precomputed lookup table.
 
     Args:
         blend: "feather" fades between cameras over `feather_deg`. With "none", the camera whose
@@ -31,13 +31,13 @@ class Stitcher(Constants):
         distance: The scene's distance in metres from `centre`, for parallax. None is infinity.
         centre: The scene's middle in rig axes, from which a panorama is seen. By default a target
             camera's own position, or the rig's centre.
-        match_exposure: Give each camera a gain, in each frame, that levels the overlaps.
-        mean, std: For each channel. With both, the result is float (picture − mean) / std, where
+        match_exposure: Give each camera a gain, in each frame, that equalises the overlaps.
+        mean, std: For each channel. With both, the result is float (image − mean) / std, where
             uint8 frames count from 0 to 1.
 
     Attributes:
         valid: bool [h, w], true where a source sees the pixel.
-        owner: uint8 [h, w], the source that counts most there, or 255.
+        owner: uint8 [h, w], the source with the largest weight there, or 255.
     """
 
     valid: Tensor
@@ -75,34 +75,36 @@ class Stitcher(Constants):
         device = torch.get_default_device()
         with torch.device("cpu"):
             self.sources: Sequence[Projection] = (
-                mapping.without_rims(source) if isinstance(source, Rig) else [source]
+                correspondence.limit_fisheye_fields(source) if isinstance(source, Rig) else [source]
             )
             affine = _affine(mean, std)
             scene = _scene(self.sources, target, distance, centre)
-            sights, owner = mapping.trace(self.sources, target, scene, antialias)
-            if not any(len(sight.pixels) for sight in sights):
+            coverages, owner = correspondence.trace(self.sources, target, scene, antialias)
+            if not any(len(coverage.pixels) for coverage in coverages):
                 raise ValueError(
                     "Stitcher: no source sees any of the target; check the poses and fields of view"
                 )
-            if blend == "feather" and len(sights) > 1:
-                weights = mapping.feathered(sights, owner, target, feather_deg)
-                owner = mapping.heaviest(sights, weights, target)
+            if blend == "feather" and len(coverages) > 1:
+                weights = correspondence.feather_weights(coverages, owner, target, feather_deg)
+                owner = correspondence.dominant_source(coverages, weights, target)
             else:
                 weights = [
-                    (owner.flatten()[each.pixels] == i).float() for i, each in enumerate(sights)
+                    (owner.flatten()[each.pixels] == i).float() for i, each in enumerate(coverages)
                 ]
-            table = Table.pack(mapping.fields(sights, weights, target), self.sources[0].wraps)
-            self.exposure = Exposure(sights) if match_exposure else None
-        self._table_facts = table[3:]
+            lut = LookupTable.pack(
+                correspondence.lut_fields(coverages, weights, target), self.sources[0].wraps
+            )
+            self.exposure = Exposure(coverages) if match_exposure else None
+        self._lut_metadata = lut[3:]
         self.taps: Taps | None = None  # Export sets this on its own copy.
         buffers: dict[str, Any] = {"valid": owner != UNSEEN, "owner": owner, "affine": affine}
-        for name, value in {**buffers, **dict(zip(Table._fields[:3], table))}.items():
+        for name, value in {**buffers, **dict(zip(LookupTable._fields[:3], lut))}.items():
             self.add_constant(name, value)
         self.to(device)
 
     @property
-    def table(self) -> Table:
-        return Table(self.starts, self.cameras, self.samples, *self._table_facts)
+    def table(self) -> LookupTable:
+        return LookupTable(self.starts, self.cameras, self.samples, *self._lut_metadata)
 
     def forward(self, frames: Frames) -> Tensor:
         """[B, C, h, w] from one uint8 or float [B, C, H, W] for each source, in order or by name.
@@ -111,7 +113,7 @@ class Stitcher(Constants):
         """
         if (traced := self._traced(frames)) is not None:
             return traced
-        frames = self._in_order(frames, "B, C, H, W")
+        frames = self._ordered_frames(frames, "B, C, H, W")
         gains = None if self.exposure is None else self.exposure(frames)
         if gains is not None and gains.requires_grad:
             frames = [
@@ -127,20 +129,20 @@ class Stitcher(Constants):
             )
         if frames[0].dtype == torch.uint8:
             return self._blend(frames, gains, self.affine)
-        picture, (factor, term) = self._blend(frames, gains), self.affine[..., None, None]
-        return (picture * (255 * factor) + term).to(picture.dtype)
+        image, (scale, bias) = self._blend(frames, gains), self.affine[..., None, None]
+        return (image * (255 * scale) + bias).to(image.dtype)
 
     def labels(self, label_maps: Frames) -> Tensor:
         """[B, h, w] from one integer [B, H, W] for each source: its owner's label, or 255."""
-        maps = [each[:, None] for each in self._in_order(label_maps, "B, H, W")]
+        maps = [each[:, None] for each in self._ordered_frames(label_maps, "B, H, W")]
         return stitch_labels(maps, self.table, UNSEEN)
 
     def labels_from_scores(self, scores: Frames) -> Tensor:
         """int64 [B, h, w]: the best class in the blend of each source's [B, C, H, W], or 255."""
-        return self.mask(self._blend(self._in_order(scores, "B, C, H, W")).max(1).indices)
+        return self.mask(self._blend(self._ordered_frames(scores, "B, C, H, W")).max(1).indices)
 
     def mask(self, labels: Tensor) -> Tensor:
-        """Labels [..., h, w] that were predicted on the stitched picture, with 255 where unseen."""
+        """Labels [..., h, w] that were predicted on the stitched image, with 255 where unseen."""
         if labels.shape[-2:] != self.valid.shape:
             raise ValueError(
                 f"Stitcher: labels must end in {list(self.valid.shape)}, got shape "
@@ -163,7 +165,7 @@ class Stitcher(Constants):
             return self.taps(frames, gains, affine)
         return stitch(frames, self.table, gains, affine)
 
-    def _in_order(self, frames: Frames, layout: str) -> list[Tensor]:
+    def _ordered_frames(self, frames: Frames, layout: str) -> list[Tensor]:
         names = [getattr(source, "name", "the panorama") for source in self.sources]
         if isinstance(frames, Mapping):
             if missing := [name for name in names if name not in frames]:
@@ -211,7 +213,7 @@ def _scene(
     target: Projection,
     distance: float | None,
     centre: Sequence[float] | None,
-) -> mapping.Scene:
+) -> correspondence.Scene:
     if distance is not None and not distance > 0:
         raise ValueError(f"Stitcher: distance must be positive, in metres, got {distance}")
     if centre is None:
@@ -224,4 +226,6 @@ def _scene(
     elif (point := torch.as_tensor(centre, dtype=torch.float64)).shape != (3,):
         raise ValueError(f"Stitcher: centre must be x, y and z, got {centre}")
     panoramas = (each for each in (target, *sources) if isinstance(each, Panorama))
-    return mapping.Scene(None if distance == math.inf else distance, point, next(panoramas, None))
+    return correspondence.Scene(
+        None if distance == math.inf else distance, point, next(panoramas, None)
+    )

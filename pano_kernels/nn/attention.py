@@ -35,7 +35,7 @@ class PositionAttention(_Gated):
         )
 
     def attention_map(self, x: Tensor, pixels_yx: Sequence[tuple[int, int]]) -> Tensor:
-        """Where the chosen pixels look: [B, len(pixels_yx), H, W], each summing to 1."""
+        """The chosen pixels' attention weights: [B, len(pixels_yx), H, W], each summing to 1."""
         return attention.position_attention_map(self.query(x), self.key(x), pixels_yx)[:, 0]
 
 
@@ -49,7 +49,7 @@ class ChannelAttention(_Gated):
 class FastAttention(nn.Module):
     """FANet's fast attention, between its normalised 1×1 projections.
 
-    As released it sums over all pixels, and so suits only the picture size that it was trained on.
+    As released it sums over all pixels, and so suits only the image size that it was trained on.
     `averaged` divides by their number, as the paper does.
     """
 

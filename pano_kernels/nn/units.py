@@ -13,8 +13,8 @@ def resize(x: Tensor, size: Sequence[int], align_corners: bool = True) -> Tensor
 
 
 def conv_unit(
-    inputs: int,
-    outputs: int,
+    in_channels: int,
+    out_channels: int,
     kernel: int | tuple[int, int],
     *activation: nn.Module,
     stride: int = 1,
@@ -25,6 +25,12 @@ def conv_unit(
     height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
     same = dilation * (height - 1) // 2, dilation * (width - 1) // 2
     conv = nn.Conv2d(
-        inputs, outputs, kernel, stride, same if padding is None else padding, dilation, bias=False
+        in_channels,
+        out_channels,
+        kernel,
+        stride,
+        same if padding is None else padding,
+        dilation,
+        bias=False,
     )
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), *activation)
+    return nn.Sequential(conv, nn.BatchNorm2d(out_channels), *activation)

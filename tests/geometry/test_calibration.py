@@ -69,7 +69,7 @@ R_00: 1 0 0 0 1 0 0 0 1
 T_00: 0 0 0
 """,
 }
-TURNED = "[[0, 0, -1, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]"
+ROTATED = "[[0, 0, -1, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]"
 SECOND = FILES["kalibr"].replace("cam0", "cam1").partition("  T_cam_imu")[0]
 
 
@@ -141,7 +141,7 @@ def test_mask_files(load, tmp_path, values):
 
 def test_a_kalibr_chain(load):
     for key in ("T_cn_cnm1", "T_cam_imu"):
-        rig = load(f"{FILES['kalibr']}{SECOND}  {key}: {TURNED}\n", cameras=["cam1", "cam0"])
+        rig = load(f"{FILES['kalibr']}{SECOND}  {key}: {ROTATED}\n", cameras=["cam1", "cam0"])
         assert rig.names == ("cam1", "cam0")
         assert rig["cam1"].camera_to_rig[:3, 2].tolist() == [0, -1, 0]
 
@@ -184,7 +184,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i i
         (FILES["kitti"].replace("-0.1", "-0,1"), {}, "D_00 must hold numbers, but has '-0,1'"),
         (FILES["kalibr"] + SECOND, {}, "cam1: T_cn_cnm1 is missing"),
         (
-            f"{FILES['kalibr']}{SECOND}  T_cn_cnm1: {TURNED}\n  T_cam_imu: {np.eye(4).tolist()}",
+            f"{FILES['kalibr']}{SECOND}  T_cn_cnm1: {ROTATED}\n  T_cam_imu: {np.eye(4).tolist()}",
             {},
             "disagree by 90°",
         ),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import pano_kernels as pk
-from pano_kernels.ops.stitch import Table, stitch
+from pano_kernels.ops.stitch import LookupTable, stitch
 from support.case import Case
 
 
@@ -121,5 +121,5 @@ def _fields(size, out_size, box, wrap):
 
 @functools.cache
 def _table(case, device):
-    table = Table.pack(case.fields(), case.wrap)
-    return Table(*(each.to(device) for each in table[:3]), *table[3:])
+    table = LookupTable.pack(case.fields(), case.wrap)
+    return LookupTable(*(each.to(device) for each in table[:3]), *table[3:])

@@ -12,9 +12,9 @@ from google.protobuf import text_format
 from torch import Tensor, fx, nn
 
 from pano_kernels.export.agreement import Agreement, compare
-from pano_kernels.export.caffe.composition import COMPOSED, Unsupported
+from pano_kernels.export.caffe.composition import CONVERTERS, Unsupported
 from pano_kernels.export.caffe.layers import Blob, Layers
-from pano_kernels.export.caffe.schema import PRODUCT
+from pano_kernels.export.caffe.schema import ELTWISE_PROD
 from pano_kernels.export.onnx import graphs, tracing
 from pano_kernels.files import atomic_write
 
@@ -34,11 +34,11 @@ class Translator(fx.Interpreter):
         name = schema.name.partition("::")[2]
         self.layers.scope = [*node.meta.get("nn_module_stack", {}).values(), [""]][-2][0]
         try:
-            if name.removesuffix("_") not in COMPOSED:
+            if name.removesuffix("_") not in CONVERTERS:
                 raise Unsupported("TensorRT 4 has no such layer")
             rest = schema.arguments[len(args) :]
             args = (*args, *(kwargs.get(each.name, each.default_value) for each in rest))
-            return COMPOSED[name.removesuffix("_")](self.layers, *args)
+            return CONVERTERS[name.removesuffix("_")](self.layers, *args)
         except Unsupported as error:
             raise ValueError(
                 f"drive-px2 cannot run {name} in {self.layers.scope or 'the module'}: {error}. "
@@ -47,7 +47,7 @@ class Translator(fx.Interpreter):
 
 
 def translate(module: nn.Module, x: Tensor) -> tuple[Any, Tensor]:
-    """The net, whose blobs are called input and output, and what its layers make of `x`."""
+    """The net, whose blobs are called input and output, and its output for `x`."""
     graph = tracing.program(module, [x]).module()
     graph.graph.eliminate_dead_code()
     translator = Translator(graph)
@@ -55,7 +55,7 @@ def translate(module: nn.Module, x: Tensor) -> tuple[Any, Tensor]:
     with torch.no_grad():
         result = translator.run(layers.input(x))
     if not isinstance(result, Blob) or not layers.net.layer:
-        raise ValueError("to_caffe needs a module that computes one map")
+        raise ValueError("to_caffe needs a module that computes one tensor")
     next(each for each in layers.net.layer if each.name == result.name).top[0] = "output"
     layers.net.name = graphs.PRODUCER
     return layers.net, result.value
@@ -89,8 +89,8 @@ def to_caffe(
     net, computed = translate(module, inputs[0])
     with torch.no_grad():
         expected = module(inputs[0].clone())
-    chooses = any(
-        each.eltwise_param.operation == PRODUCT for each in net.layer if each.type == "Eltwise"
+    discontinuous = any(
+        each.eltwise_param.operation == ELTWISE_PROD for each in net.layer if each.type == "Eltwise"
     )  # unpooling
     with (
         atomic_write(Path(path).with_suffix(".prototxt")) as description,
@@ -102,5 +102,5 @@ def to_caffe(
         description.write_text(text_format.MessageToString(net), "utf-8")
         actual = _read_back(description, weights, inputs[0]) if has_reader() else computed
         agreement = compare("output", actual, expected)
-        agreement.require("float32", chooses, "the Caffe net")
+        agreement.require("float32", discontinuous, "the Caffe net")
     return agreement

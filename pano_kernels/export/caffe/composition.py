@@ -11,7 +11,7 @@ from pano_kernels.export.caffe.layers import Blob, Layers, Pair
 from pano_kernels.export.onnx.rewrites import halves
 from pano_kernels.ops._core.tensors import as_pair
 
-_STEEP = 1e30  # takes any difference between two of a network's values past 1
+_STEP_SLOPE = 1e30  # takes any difference between two of a network's values past 1
 
 
 class Unsupported(Exception):
@@ -47,8 +47,10 @@ def _transposed(
 ) -> Blob:  # fmt: skip
     _require(set(dilation) == {1}, "it is dilated")
     rows, columns = _pair(output_padding)
-    longer = F.pad(weight, (0, columns, 0, rows))
-    return net.convolve(x, longer, bias, _pair(stride), _pair(padding), 1, groups, transposed=True)
+    padded_weight = F.pad(weight, (0, columns, 0, rows))
+    return net.convolve(
+        x, padded_weight, bias, _pair(stride), _pair(padding), 1, groups, transposed=True
+    )
 
 
 def _batch_norm(
@@ -67,7 +69,7 @@ def _prelu(net: Layers, x: Blob, slope: Tensor | float) -> Blob:
     return net.eltwise("SUM", net.scale(x, slope), net.scale(net.relu(x), 1 - slope))
 
 
-def _each_channel(net: Layers, x: Blob, kernel: Tensor, **options: Any) -> Blob:
+def _depthwise(net: Layers, x: Blob, kernel: Tensor, **options: Any) -> Blob:
     return net.convolve(x, kernel.repeat(x.channels, 1, 1, 1), groups=x.channels, **options)
 
 
@@ -79,8 +81,8 @@ def _max_pool(
     sides = zip(x.value.shape[2:], kernel, stride, padding)
     if ceil_mode or not any((side + 2 * pad - size) % step for side, size, step, pad in sides):
         return net.pool(x, kernel, stride, padding)
-    every_place = net.pool(x, kernel, (1, 1), padding)  # A convolution's sizes round down.
-    return _each_channel(net, every_place, torch.ones(1, 1), stride=stride)
+    unstrided = net.pool(x, kernel, (1, 1), padding)  # A convolution's sizes round down.
+    return _depthwise(net, unstrided, torch.ones(1, 1), stride=stride)
 
 
 def _max_pool_with_indices(net: Layers, x: Blob, *window: Any) -> tuple[Blob, _Indices]:
@@ -88,7 +90,7 @@ def _max_pool_with_indices(net: Layers, x: Blob, *window: Any) -> tuple[Blob, _I
     height, width = x.value.shape[2:]
     _require(
         height % 2 == width % 2 == 0,
-        f"its map is {height}x{width}, and must be even; give ENet sides that 8 divides",
+        f"its input is {height}x{width}, and must be even; give ENet sides that 8 divides",
     )
     pooled = _max_pool(net, x, *window)
     return pooled, _Indices(x, pooled)
@@ -97,19 +99,19 @@ def _max_pool_with_indices(net: Layers, x: Blob, *window: Any) -> tuple[Blob, _I
 def _max_unpool(net: Layers, x: Blob, indices: _Indices, size: Pair) -> Blob:
     _require(tuple(size) == indices.source.value.shape[2:], "it does not undo its pooling")
 
-    def spread(blob: Blob, kernel: Tensor) -> Blob:
-        return _each_channel(net, blob, kernel, stride=(2, 2), transposed=True)
+    def upsample(blob: Blob, kernel: Tensor) -> Blob:
+        return _depthwise(net, blob, kernel, stride=(2, 2), transposed=True)
 
     def equals(blob: Blob, maximum: Blob) -> Blob:
         """1 where a pixel is its window's maximum, and else 0."""
-        below = net.eltwise("SUM", blob, spread(maximum, -torch.ones(2, 2)))
-        return net.relu(net.scale(below, _STEEP, 1))
+        below = net.eltwise("SUM", blob, upsample(maximum, -torch.ones(2, 2)))
+        return net.relu(net.scale(below, _STEP_SLOPE, 1))
 
     # Of equal maxima, the first wins: it has the highest rank.
-    ranks = spread(net.scale(x, 0, 1), torch.tensor([[4.0, 3], [2, 1]]))
+    ranks = upsample(net.scale(x, 0, 1), torch.tensor([[4.0, 3], [2, 1]]))
     ranked = net.eltwise("PROD", equals(indices.source, indices.pooled), ranks)
     first = equals(ranked, net.pool(ranked, (2, 2), (2, 2)))
-    return net.eltwise("PROD", spread(x, torch.ones(2, 2)), first)
+    return net.eltwise("PROD", upsample(x, torch.ones(2, 2)), first)
 
 
 def _pad(net: Layers, x: Blob, pad: Sequence[int], mode: str, value: float | None) -> Blob:
@@ -125,27 +127,31 @@ def _slice(net: Layers, x: Blob, axis: int, start: int | None, end: int | None, 
         return x
     _require(axis % 4 > 1 and step == 1, "it is no crop")
     kernel = torch.eye(side - len(kept) + 1)[kept.start]
-    return _each_channel(net, x, kernel[:, None] if axis % 4 == 2 else kernel[None])
+    return _depthwise(net, x, kernel[:, None] if axis % 4 == 2 else kernel[None])
 
 
-def _joined(operation: str) -> Callable[..., Blob]:
-    def join(net: Layers, left: Blob, right: Blob, alpha: float = 1) -> Blob:
-        maps = isinstance(left, Blob) and isinstance(right, Blob)
-        _require(maps and left.value.shape == right.value.shape, "it needs two maps of one shape")
+def _elementwise(operation: str) -> Callable[..., Blob]:
+    def convert(net: Layers, left: Blob, right: Blob, alpha: float = 1) -> Blob:
+        both_blobs = isinstance(left, Blob) and isinstance(right, Blob)
+        _require(
+            both_blobs and left.value.shape == right.value.shape,
+            "it needs two tensors of one shape",
+        )
         return net.eltwise(operation, left, right if alpha == 1 else net.scale(right, alpha))
 
-    return join
+    return convert
 
 
 def _concat(net: Layers, parts: Sequence[Blob], axis: int) -> Blob:
     _require(
-        axis % 4 == 1 and all(isinstance(each, Blob) for each in parts), "it joins no channels"
+        axis % 4 == 1 and all(isinstance(each, Blob) for each in parts),
+        "it does not concatenate along channels",
     )
     return net.concat(parts)
 
 
-COMPOSED: dict[str, Callable[..., Any]] = {
-    "add": _joined("SUM"),
+CONVERTERS: dict[str, Callable[..., Any]] = {
+    "add": _elementwise("SUM"),
     "batch_norm": _batch_norm,
     "cat": _concat,
     "conv2d": _convolution,
@@ -154,7 +160,7 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "max_pool2d": _max_pool,
     "max_pool2d_with_indices": _max_pool_with_indices,
     "max_unpool2d": _max_unpool,
-    "mul": _joined("PROD"),
+    "mul": _elementwise("PROD"),
     "pad": _pad,
     "prelu": _prelu,
     "relu": Layers.relu,

@@ -78,10 +78,10 @@ class Layers:
         value = F.max_pool2d(x.value, kernel, stride, padding, ceil_mode=True)
         return self._add("Pooling", [x], value, pooling_param=_window(kernel, stride, padding))
 
-    def scale(self, x: Blob, factor: Tensor | float, term: Tensor | float = 0) -> Blob:
-        factors, terms = (torch.ones(x.channels) * each for each in (factor, term))
-        value = torch.addcmul(terms[:, None, None], x.value, factors[:, None, None])
-        return self._add("Scale", [x], value, factors, terms, scale_param={"bias_term": True})
+    def scale(self, x: Blob, factor: Tensor | float, shift: Tensor | float = 0) -> Blob:
+        scales, biases = (torch.ones(x.channels) * each for each in (factor, shift))
+        value = torch.addcmul(biases[:, None, None], x.value, scales[:, None, None])
+        return self._add("Scale", [x], value, scales, biases, scale_param={"bias_term": True})
 
     def relu(self, x: Blob) -> Blob:
         return self._add("ReLU", [x], x.value.relu())

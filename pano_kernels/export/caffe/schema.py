@@ -5,7 +5,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _OPERATIONS = "PROD", "SUM", "MAX"
-PRODUCT = _OPERATIONS.index("PROD")
+ELTWISE_PROD = _OPERATIONS.index("PROD")
 
 # Each field is "type name number", and a * before the type repeats it.
 _MESSAGES = {

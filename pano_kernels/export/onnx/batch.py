@@ -1,4 +1,4 @@
-"""A free batch size: the first axis of the inputs, from 1 to a limit that the file states."""
+"""A dynamic batch size: the first axis of the inputs, from 1 to a limit that the file states."""
 
 import re
 from collections.abc import Mapping
@@ -13,9 +13,9 @@ def limit(metadata: Mapping[str, str]) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def side_at(side: object, size: int | None) -> int | None:
-    """A side such as 18*batch at that batch size, or None if it depends on anything else."""
-    if isinstance(side, int):
-        return side
-    multiple = re.fullmatch(rf"(?:(\d+)\*)?{AXIS}", str(side))
+def dim_at(dim: object, size: int | None) -> int | None:
+    """A dimension such as 18*batch at that batch size, or None if it depends on anything else."""
+    if isinstance(dim, int):
+        return dim
+    multiple = re.fullmatch(rf"(?:(\d+)\*)?{AXIS}", str(dim))
     return int(multiple[1] or 1) * size if multiple and size else None

@@ -1,4 +1,4 @@
-"""Reading, walking and editing ONNX graphs."""
+"""Reading, traversing and editing ONNX graphs."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 PRODUCER = "pano-kernels"
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+GEMM_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def read(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -21,7 +21,7 @@ def read(path: str | os.PathLike[str]) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:
-        raise ValueError(f"{path} is not a whole ONNX file")
+        raise ValueError(f"{path} is not a complete ONNX file")
     return model
 
 
@@ -46,23 +46,23 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
-def upstream(
+def ancestors(
     values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = lambda node: False
 ) -> set[ir.Node]:
     """The nodes that lead to `values`, as far back as the first that `stop` is true of."""
-    found, waiting = set(), list(values)
-    while waiting:
-        node = waiting.pop().producer()
+    found, stack = set(), list(values)
+    while stack:
+        node = stack.pop().producer()
         if node is not None and node not in found:
             found.add(node)
-            waiting += [] if stop(node) else [each for _, each in inputs(node)]
+            stack += [] if stop(node) else [each for _, each in inputs(node)]
     return found
 
 
-def steering(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes that find where to sample: the coordinates, and the layer that predicts them."""
+def coordinate_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that compute sampling coordinates, back to the layer that predicts them."""
     grids = [operand(node, 1) for node in graph if node.op_type == "GridSample"]
-    return upstream(grids, lambda node: node.op_type in PRODUCTS)
+    return ancestors(grids, lambda node: node.op_type in GEMM_OPS)
 
 
 class Editor:

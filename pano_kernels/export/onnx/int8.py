@@ -24,8 +24,8 @@ def _is_quantizable(node: ir.Node) -> bool:
 
 def convert(model: ir.Model, samples: Samples) -> None:
     graph, editor = model.graph, graphs.Editor(model.graph, "int8")
-    steering = graphs.steering(graph)
-    layers = [node for node in graph if _is_quantizable(node) and node not in steering]
+    coordinate_nodes = graphs.coordinate_nodes(graph)
+    layers = [node for node in graph if _is_quantizable(node) and node not in coordinate_nodes]
     if not layers:
         raise ValueError("the module has no convolution that can run in int8")
     observers = {graphs.operand(node, 0): quantization.ActivationObserver() for node in layers}

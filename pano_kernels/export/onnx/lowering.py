@@ -1,4 +1,4 @@
-"""Rewrites a traced graph into the forms that a target's table has."""
+"""Rewrites a traced graph into the operators that a target supports."""
 
 import numpy as np
 import onnx_ir as ir
@@ -43,22 +43,22 @@ def _float_exponent(node: ir.Node, editor: graphs.Editor) -> None:
 
 
 def _widen_bytes(editor: graphs.Editor) -> None:
-    """TensorRT has uint8 only in casts at the graph's edges, so bytes travel as whole floats."""
+    """TensorRT has uint8 only in casts at the graph's edges, so bytes travel as floats."""
     graph, dtypes = editor.graph, [each.dtype for each in editor.graph.outputs]
     nodes = list(graph)
     for value in [*graph.inputs, *graph.initializers.values()]:
         if value.dtype == UINT8:
             uses = list(value.uses())
-            wide = editor.as_type(value, FLOAT)
+            as_float = editor.as_type(value, FLOAT)
             for node, index in uses:
-                node.replace_input_with(index, wide)
+                node.replace_input_with(index, as_float)
     for node in nodes:
         for result in node.outputs:
             if result.dtype == UINT8:
                 result.dtype = FLOAT
                 if node.op_type == "Cast":
-                    whole = editor.add("Floor", editor.cast(graphs.operand(node, 0), FLOAT))
-                    editor.replace(result, whole)
+                    floored = editor.add("Floor", editor.cast(graphs.operand(node, 0), FLOAT))
+                    editor.replace(result, floored)
         if node.op_type == "Cast" and graphs.operand(node, 0).dtype == node.outputs[0].dtype:
             editor.replace(node.outputs[0], graphs.operand(node, 0))
     editor.restore_outputs(dtypes)
@@ -73,7 +73,7 @@ def lower(model: ir.Model, target: Target) -> None:
             _clip_integers(node, editor)
         if node.op_type == "Pow":
             _float_exponent(node, editor)
-        if node.op_type == "Reshape":  # No side is zero.
+        if node.op_type == "Reshape":  # No dimension is zero.
             node.attributes.pop("allowzero", None)
         if target.opset == 17:
             _to_opset_17(node, editor)

@@ -18,12 +18,12 @@ _ERRORS_ONLY = 3
 def ports(values: Iterable[onnx.ValueInfoProto], max_batch: int | None) -> list[Port]:
     found = []
     for value in values:
-        described = value.type.tensor_type
-        sides = [side.dim_value or side.dim_param for side in described.shape.dim]
-        if not all(batch.side_at(side, max_batch) for side in sides):
+        tensor_type = value.type.tensor_type
+        dims = [dim.dim_value or dim.dim_param for dim in tensor_type.shape.dim]
+        if not all(batch.dim_at(dim, max_batch) for dim in dims):
             raise ValueError(f"{value.name} has no static shape; export the file with to_onnx")
-        empty = np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(described.elem_type))
-        shape = tuple(side if isinstance(side, int) else DYNAMIC for side in sides)
+        empty = np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type))
+        shape = tuple(dim if isinstance(dim, int) else DYNAMIC for dim in dims)
         found.append(Port(value.name, shape, torch.from_numpy(empty).dtype))
     return found
 

@@ -1,4 +1,4 @@
-"""Checks an ONNX file against a target's table. A build can succeed, and still be wrong."""
+"""Checks an ONNX file against a target's operator table. A build can succeed, and still be wrong."""
 
 import math
 import os
@@ -20,15 +20,15 @@ _KINDS = {
     ir.DataType.INT8: "Q",
     ir.DataType.UINT8: "U",
 }
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
 
 
-def _value_faults(value: ir.Value, target: targets.Target, max_batch: int | None) -> Iterator[str]:
-    sides: list[Any] = [batch.side_at(each, max_batch) for each in value.shape or ()]
-    if value.shape is None or None in sides:
+def _value_errors(value: ir.Value, target: targets.Target, max_batch: int | None) -> Iterator[str]:
+    dims: list[Any] = [batch.dim_at(each, max_batch) for each in value.shape or ()]
+    if value.shape is None or None in dims:
         yield f"{value.name} has no static shape"
-    elif math.prod(sides) > targets.MAX_ELEMENTS:
-        yield f"{value.name} is {sides}, and a tensor must have under 2^31 elements"
+    elif math.prod(dims) > targets.MAX_ELEMENTS:
+        yield f"{value.name} is {dims}, and a tensor must have under 2^31 elements"
     if value.dtype not in _KINDS:
         yield f"{value.name} is {value.dtype}"
     if value.dtype == ir.DataType.FLOAT16 and "float16" in target.refusals:
@@ -39,8 +39,8 @@ def _value_faults(value: ir.Value, target: targets.Target, max_batch: int | None
 
 def _is_known_at_build(value: ir.Value) -> bool:
     """Given the inputs' shapes."""
-    steps = graphs.upstream([value], _is_shape)
-    read = (each for node in steps if not _is_shape(node) for _, each in graphs.inputs(node))
+    nodes = graphs.ancestors([value], _is_shape)
+    read = (each for node in nodes if not _is_shape(node) for _, each in graphs.inputs(node))
     return not any(each.is_graph_input() and each.const_value is None for each in (value, *read))
 
 
@@ -48,8 +48,8 @@ def _is_shape(node: ir.Node) -> bool:
     return node.op_type == "Shape"
 
 
-def _special_faults(node: ir.Node) -> Iterator[str]:
-    """What the table cannot say."""
+def _operator_specific_errors(node: ir.Node) -> Iterator[str]:
+    """Constraints that the operator table cannot express."""
     dtypes = [each.dtype for _, each in graphs.inputs(node)]
     match node.op_type:
         case "MaxPool" if any(each.name for each in node.outputs[1:]):
@@ -57,16 +57,16 @@ def _special_faults(node: ir.Node) -> Iterator[str]:
         case "GridSample" if dtypes[0] == ir.DataType.FLOAT16:
             yield "its grid would be FLOAT16 too, and so a quarter of a pixel off"
         case "QuantizeLinear" | "DequantizeLinear" if len(dtypes) > 2:
-            zero = ir.convenience.get_const_tensor(graphs.operand(node, 2))
-            if zero is not None and zero.numpy().any():
+            zero_point = ir.convenience.get_const_tensor(graphs.operand(node, 2))
+            if zero_point is not None and zero_point.numpy().any():
                 yield "its zero point must be 0"
         case "Cast":
-            ends = dtypes[0], ir.DataType(graphs.attribute(node, "to"))
-            if ir.DataType.UINT8 in ends and not any(
-                each.is_floating_point() for each in ends if each
+            cast_dtypes = dtypes[0], ir.DataType(graphs.attribute(node, "to"))
+            if ir.DataType.UINT8 in cast_dtypes and not any(
+                each.is_floating_point() for each in cast_dtypes if each
             ):
                 yield "it cannot go from {} to {}; UINT8 casts only to and from floats".format(
-                    *ends
+                    *cast_dtypes
                 )
         case "Pow" if dtypes[1] != dtypes[0]:
             yield f"its exponent is {dtypes[1]}, and must have its base's type"
@@ -76,7 +76,7 @@ def _special_faults(node: ir.Node) -> Iterator[str]:
                 yield f"k is {count.numpy().max()}, and the limit is {targets.MAX_TOP_K}"
 
 
-def _node_faults(node: ir.Node, target: targets.Target) -> Iterator[str]:
+def _node_errors(node: ir.Node, target: targets.Target) -> Iterator[str]:
     if node.op_type == "Constant":
         return
     if node.domain or node.op_type not in target.operators:
@@ -94,27 +94,27 @@ def _node_faults(node: ir.Node, target: targets.Target) -> Iterator[str]:
     for index, value in graphs.inputs(node):
         if index in operator.constants and not _is_known_at_build(value):
             yield f"input {index} must be a constant"
-    yield from _special_faults(node)
+    yield from _operator_specific_errors(node)
 
 
-def _faults(proto: onnx.ModelProto, target: targets.Target) -> Iterator[str]:
+def _errors(proto: onnx.ModelProto, target: targets.Target) -> Iterator[str]:
     model = ir.from_proto(onnx.shape_inference.infer_shapes(proto, data_prop=True))
     if (opset := model.opset_imports.get("", 0)) > (target.opset or 0):
         yield f"it has opset {opset}, and the limit is {target.opset}"
     max_batch = batch.limit(model.metadata_props)
     for value in model.graph.inputs:
-        yield from _value_faults(value, target, max_batch)
+        yield from _value_errors(value, target, max_batch)
     for node in model.graph:
-        faults = list(_node_faults(node, target))
+        errors = list(_node_errors(node, target))
         for value in node.outputs if node.op_type != "Constant" else ():
-            faults += _value_faults(value, target, max_batch) if value.name else ()
-        yield from (f"{node.op_type} {node.name}: {each}" for each in faults)
+            errors += _value_errors(value, target, max_batch) if value.name else ()
+        yield from (f"{node.op_type} {node.name}: {each}" for each in errors)
 
 
 def check(proto: onnx.ModelProto, target: targets.Target, name: str) -> None:
-    if faults := list(_faults(proto, target)):
-        more = [f"and {len(faults) - _MOST_SHOWN} more"] if len(faults) > _MOST_SHOWN else []
-        lines = "\n  ".join(["", *faults[:_MOST_SHOWN], *more])
+    if errors := list(_errors(proto, target)):
+        more = [f"and {len(errors) - _MAX_SHOWN} more"] if len(errors) > _MAX_SHOWN else []
+        lines = "\n  ".join(["", *errors[:_MAX_SHOWN], *more])
         raise ValueError(f"{name} does not suit {target.name} (TensorRT {target.tensorrt}):{lines}")
     try:
         onnx.checker.check_model(proto, full_check=True)
@@ -123,5 +123,5 @@ def check(proto: onnx.ModelProto, target: targets.Target, name: str) -> None:
 
 
 def check_onnx(path: str | os.PathLike[str], target: str = "gtx1080ti") -> None:
-    """Raise ValueError, naming the nodes, unless the target's TensorRT reads the file rightly."""
+    """Raise ValueError, naming the nodes, unless the target's TensorRT supports the file."""
     check(graphs.read(path), targets.for_onnx(target), str(path))

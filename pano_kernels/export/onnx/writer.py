@@ -18,7 +18,7 @@ from pano_kernels.export.onnx.session import Session
 from pano_kernels.extras import needing
 from pano_kernels.files import atomic_write
 
-_CHOICES = {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Round", "Sign", "TopK"} | {
+_DISCONTINUOUS_OPS = {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Round", "Sign", "TopK"} | {
     f"{side}{equal}" for side in ("Greater", "Less") for equal in ("", "OrEqual")
 }
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the nodes.
@@ -32,14 +32,16 @@ def _names(given: Sequence[str | None] | None, count: int, kind: str) -> list[st
     return list(given)
 
 
-def _chooses(output: ir.Value) -> bool:
-    """Whether it lies behind a step. Sampling at a wrapped position has no step."""
-    found = graphs.upstream([output])
+def _is_discontinuous(output: ir.Value) -> bool:
+    """Whether it depends on a discontinuous op. Wrapping a sampling position is continuous."""
+    found = graphs.ancestors([output])
     assert output.graph is not None
-    return any(node.op_type in _CHOICES for node in found - graphs.steering(output.graph))
+    return any(
+        node.op_type in _DISCONTINUOUS_OPS for node in found - graphs.coordinate_nodes(output.graph)
+    )
 
 
-def _tidy(model: ir.Model) -> onnx.ModelProto:
+def _to_clean_proto(model: ir.Model) -> onnx.ModelProto:
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)
     # Stack traces would give away the exporting machine's paths.
@@ -52,7 +54,7 @@ def _tidy(model: ir.Model) -> onnx.ModelProto:
     return ir.to_proto(model)
 
 
-def _name_ports(
+def _name_inputs_and_outputs(
     model: ir.Model, inputs: Sequence[str | None], outputs: Sequence[str | None]
 ) -> None:
     """Names the inputs and outputs, and drops outputs that have no name."""
@@ -93,15 +95,15 @@ def to_onnx(
         precision: "float32", "int8" or, on modern, "float16". Inputs and outputs stay float32.
         calibration: Typical inputs, each like the example. "int8" needs them. "float16" finds in
             them, or else in the example, which layers it would overflow.
-        max_batch: Frees the first axis of every input, from 1 to this. Other sizes are fixed.
+        max_batch: Makes the first axis of every input dynamic, from 1 to this. Others are static.
         output_names: An output that is named None is checked, and then left out.
         metadata: Is added to that of the module's `export_metadata()`, if it has one.
 
     Returns:
         How closely each output agrees with PyTorch's.
     """
-    chosen, path = targets.for_onnx(target), Path(path)
-    chosen.check_precision(precision)
+    target_spec, path = targets.for_onnx(target), Path(path)
+    target_spec.check_precision(precision)
     if precision == "int8" and calibration is None:
         raise ValueError("int8 needs calibration: some typical inputs, each like the example")
     if not path.parent.is_dir():
@@ -118,25 +120,27 @@ def to_onnx(
         examples.append(tracing.with_batch(inputs, min(3, max_batch) if len(inputs[0]) == 1 else 1))
     with torch.no_grad():
         expected = [tracing.flat(module(*(x.clone() for x in each))) for each in examples]
-    input_ports = _names(input_names, len(inputs), "input")
-    output_ports = _names(output_names, len(expected[0]), "output")
-    ports = [name for name in (*input_ports, *output_ports) if name is not None]
-    if len(set(ports)) < len(ports) or not any(output_ports):
-        raise ValueError(f"the graph needs an output, and names that differ; got {ports}")
+    inputs_named = _names(input_names, len(inputs), "input")
+    outputs_named = _names(output_names, len(expected[0]), "output")
+    io_names = [name for name in (*inputs_named, *outputs_named) if name is not None]
+    if len(set(io_names)) < len(io_names) or not any(outputs_named):
+        raise ValueError(f"the graph needs an output, and names that differ; got {io_names}")
 
     with needing("export", "to_onnx"):
         model = tracing.trace(module, inputs, max_batch)
-    lowering.lower(model, chosen)
-    choosing = [_chooses(each) for each in model.graph.outputs]
+    lowering.lower(model, target_spec)
+    discontinuous = [_is_discontinuous(each) for each in model.graph.outputs]
 
     def verified(precision: str) -> list[Agreement]:
-        validation.check(proto := _tidy(model), chosen, type(module).__name__)
+        validation.check(proto := _to_clean_proto(model), target_spec, type(module).__name__)
         session, found = Session(proto), []
-        for example, wanted in zip(examples, expected):
-            for name, chooses, *pair in zip(output_ports, choosing, session.run(example), wanted):
-                found.append(compare(name or "inner values", *pair))
-                found[-1].require(precision, chooses, "ONNX Runtime")
-        return found[: len(output_ports)]
+        for example, reference in zip(examples, expected):
+            for name, is_discontinuous, *pair in zip(
+                outputs_named, discontinuous, session.run(example), reference
+            ):
+                found.append(compare(name or "intermediate values", *pair))
+                found[-1].require(precision, is_discontinuous, "ONNX Runtime")
+        return found[: len(outputs_named)]
 
     agreements = verified("float32")
     if precision != "float32":
@@ -144,13 +148,13 @@ def to_onnx(
         (half if precision == "float16" else int8).convert(model, samples)
         agreements = verified(precision)
 
-    _name_ports(model, input_ports, output_ports)
+    _name_inputs_and_outputs(model, inputs_named, outputs_named)
     model.producer_name, model.producer_version = graphs.PRODUCER, pano_kernels.__version__
     own: dict[str, str] = getattr(module, "export_metadata", dict)()
     model.metadata_props.update(
         {**own, **(metadata or {}), "target": target, "precision": precision}
     )
     with atomic_write(path) as temporary:
-        temporary.write_bytes(_tidy(model).SerializeToString())
+        temporary.write_bytes(_to_clean_proto(model).SerializeToString())
         validation.check_onnx(temporary, target)
     return agreements

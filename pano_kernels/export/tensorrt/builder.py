@@ -29,35 +29,38 @@ def trtexec_line(path: Path, target: targets.Target, precision: str) -> str:
         files = {"deploy": ".prototxt", "model": ".caffemodel", "engine": ".engine"}
     else:
         files = {"onnx": path.suffix, "saveEngine": ".engine", "timingCacheFile": ".timings"}
-    words = [f"--{flag}={path.with_suffix(suffix).name}" for flag, suffix in files.items()]
-    words += ["--output=output"] if target.opset is None else []
-    return f"trtexec {shlex.join(words)} {target.flags[precision]}"
+    arguments = [f"--{flag}={path.with_suffix(suffix).name}" for flag, suffix in files.items()]
+    arguments += ["--output=output"] if target.opset is None else []
+    return f"trtexec {shlex.join(arguments)} {target.flags[precision]}"
 
 
 def _build_with_rtx(trt: Any, builder: Any, network: Any, config: Any) -> Any:
-    """Its own choice of chips leaves Turing out. Without a GPU, the target may be any chip."""
+    """Its default architectures omit Turing. Without a GPU, this builds for all of them."""
     known, log = trt.ComputeCapability, installation.logger(trt)
 
-    def build_for(chips: list[Any]) -> Any:
-        config.num_compute_capabilities = len(chips)
-        if not all(config.set_compute_capability(chip, i) for i, chip in enumerate(chips)):
+    def build_for(architectures: list[Any]) -> Any:
+        config.num_compute_capabilities = len(architectures)
+        if not all(
+            config.set_compute_capability(architecture, i)
+            for i, architecture in enumerate(architectures)
+        ):
             return None
         return builder.build_serialized_network(network, config)
 
     if torch.cuda.is_available():
         return build_for([known.CURRENT])
-    every = [each for name, each in known.__members__.items() if name.startswith("SM")]
-    plan = build_for(every)
+    supported = [each for name, each in known.__members__.items() if name.startswith("SM")]
+    plan = build_for(supported)
     if plan is None and (
-        lack := re.search(r"for Turing \(SM75\): ([^.]*)", " ".join(log.messages))
+        reason := re.search(r"for Turing \(SM75\): ([^.]*)", " ".join(log.messages))
     ):
         log.take()
         warnings.warn(
-            f"The engine does not run on Turing, where TensorRT-RTX says: {lack[1]}. Build it "
+            f"The engine does not run on Turing, where TensorRT-RTX says: {reason[1]}. Build it "
             "there with TensorRT 10 or 11.",
             stacklevel=3,
         )
-        plan = build_for([each for each in every if each != known.SM75])
+        plan = build_for([each for each in supported if each != known.SM75])
     return plan
 
 
@@ -83,18 +86,20 @@ def build_engine(
     log.take()
     builder = trt.Builder(log)
     # Before TensorRT 10, a graph's types are only hints, and INT8 needs a flag.
-    typed = "float16" in target.flags
+    strongly_typed = "float16" in target.flags
     flags = trt.NetworkDefinitionCreationFlag
     network = builder.create_network(
-        1 << int(flags.STRONGLY_TYPED if typed else flags.EXPLICIT_BATCH)
+        1 << int(flags.STRONGLY_TYPED if strongly_typed else flags.EXPLICIT_BATCH)
     )
     parser = trt.OnnxParser(network, log)
     if not parser.parse(model.SerializeToString()):
         raise ValueError(f"TensorRT cannot read {source}: {parser.get_error(0)}")
     network.name = engine_name(source)
     config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)  # It would round offsets and attention sums.
-    if not typed and any(node.op_type == "QuantizeLinear" for node in model.graph.node):
+    config.clear_flag(
+        trt.BuilderFlag.TF32
+    )  # It would round the operands of offset and attention matmuls.
+    if not strongly_typed and any(node.op_type == "QuantizeLinear" for node in model.graph.node):
         config.set_flag(trt.BuilderFlag.INT8)
     if max_batch := batch.limit(graphs.metadata(model)):
         profile = builder.create_optimization_profile()

@@ -1,4 +1,4 @@
-"""Finds TensorRT, and listens to it."""
+"""Finds TensorRT, and collects its error log."""
 
 import functools
 import importlib
@@ -36,7 +36,7 @@ def describe(trt: Any) -> str:
 
 
 def target_of(trt: Any) -> targets.Target:
-    """The target whose table describes this release."""
+    """The target that describes this release."""
     version = tuple(map(int, trt.__version__.split(".")[:2]))
     if trt.__name__ == RTX or version >= (10, 0):
         return targets.named("modern")

@@ -21,7 +21,7 @@ def _entries(document: Any, path: Path, rectified: bool) -> Entries:
     if single_camera.recognises(keys):
         return single_camera.read(document, path.stem, rectified)
     if rectified:
-        raise ValueError("only ROS and KITTI files describe rectified pictures")
+        raise ValueError("only ROS and KITTI files describe rectified images")
     if "cameras" in keys:
         return own_format.read(document, path.parent)
     if "cam0" in keys:
@@ -40,7 +40,7 @@ def _entries(document: Any, path: Path, rectified: bool) -> Entries:
     )
 
 
-def _chosen(entries: Entries, names: Sequence[str] | None) -> Entries:
+def _select(entries: Entries, names: Sequence[str] | None) -> Entries:
     if names is None:
         chosen = entries
     else:
@@ -64,7 +64,7 @@ def _chosen(entries: Entries, names: Sequence[str] | None) -> Entries:
 
 
 def _camera(entry: dict[str, Any], model: str | None, size_hw: Sizes | None) -> Camera:
-    """Options say what the file cannot, and never overrule it."""
+    """Options supply what the file omits, and never override it."""
     entry = {key: value for key, value in entry.items() if key != "token"}
     if entry.get("model") is None and model is None:
         raise MissingOption(
@@ -78,12 +78,12 @@ def _camera(entry: dict[str, Any], model: str | None, size_hw: Sizes | None) -> 
     if "width" not in entry:
         if size is None:
             raise MissingOption(
-                "the file lacks the picture's size; give its height and width", "size_hw"
+                "the file lacks the image's size; give its height and width", "size_hw"
             )
         entry["height"], entry["width"] = size
     if size is not None and tuple(size) != (entry["height"], entry["width"]):
         raise ValueError(
-            f"the file is for pictures of {entry['height']}x{entry['width']}, not "
+            f"the file is for images of {entry['height']}x{entry['width']}, not "
             f"{size[0]}x{size[1]}; "
             "load it without a size, and then rescale it"
         )
@@ -97,7 +97,7 @@ def read(
     """See `Rig.load`. Raises OSError, or a ValueError that names the file."""
     with text_files.naming(str(path)):
         found = []
-        for entry in _chosen(_entries(documents.read(path), path, rectified), cameras):
+        for entry in _select(_entries(documents.read(path), path, rectified), cameras):
             with text_files.naming(f"camera {entry['name']}"):
                 found.append(_camera(entry, model, size_hw))
         return found

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from pano_kernels import text_files
 from pano_kernels.text_files import unique
 
-_MOST_NUMBERS = 32
+_MAX_NUMBERS = 32
 
 
 def _from_xml(element: ElementTree.Element) -> Any:
@@ -62,10 +62,10 @@ def get(mapping: Any, key: str) -> Any:
     return mapping[key]
 
 
-def _words(value: Any, depth: int = 0) -> Iterator[Any]:
+def _tokens(value: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(value, list) and depth < 3:
         for each in value:
-            yield from _words(each, depth + 1)
+            yield from _tokens(each, depth + 1)
     else:
         yield from value.split() if isinstance(value, str) else [value]
 
@@ -73,22 +73,24 @@ def _words(value: Any, depth: int = 0) -> Iterator[Any]:
 def numbers(mapping: Any, key: str, *shape: int) -> npt.NDArray[np.float64]:
     """A list, rows, text with spaces or a matrix with `data`, in that shape or else flat."""
     value, found = get(mapping, key), []
-    for word in _words(value.get("data") if isinstance(value, dict) else value):
+    for token in _tokens(value.get("data") if isinstance(value, dict) else value):
         try:
-            number = math.nan if isinstance(word, bool) else float(word)
+            number = math.nan if isinstance(token, bool) else float(token)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
         if not math.isfinite(number):
             shown = (
-                repr(word)[:40] if isinstance(word, str | int | float | None) else "a nested value"
+                repr(token)[:40]
+                if isinstance(token, str | int | float | None)
+                else "a nested value"
             )
             raise ValueError(f"{key} must hold numbers, but has {shown}")
         found.append(number)
-        if len(found) > _MOST_NUMBERS:
-            raise ValueError(f"{key} has more than {_MOST_NUMBERS} numbers")
+        if len(found) > _MAX_NUMBERS:
+            raise ValueError(f"{key} has more than {_MAX_NUMBERS} numbers")
     if isinstance(value, dict) and "rows" in value and "cols" in value:
         # A comma for a decimal point would otherwise pass for more coefficients.
-        stated = whole(value, "rows") * whole(value, "cols")
+        stated = integer(value, "rows") * integer(value, "cols")
         if stated != len(found):
             raise ValueError(f"{key} should have {stated} numbers, but has {len(found)}")
     if shape and len(found) != math.prod(shape):
@@ -96,13 +98,13 @@ def numbers(mapping: Any, key: str, *shape: int) -> npt.NDArray[np.float64]:
     return np.array(found).reshape(shape or -1)
 
 
-def whole(mapping: Any, key: str, index: int = 0, count: int = 1) -> int:
-    """The whole number at `key`, or one of `count` there."""
+def integer(mapping: Any, key: str, index: int = 0, count: int = 1) -> int:
+    """The integer at `key`, or one of `count` there."""
     value = numbers(mapping, key, count)[index]
     if value != int(value):
-        raise ValueError(f"{key} must be a whole number, got {value}")
+        raise ValueError(f"{key} must be an integer, got {value}")
     return int(value)
 
 
 def width_and_height(mapping: Any, key: str) -> dict[str, int]:
-    return {"width": whole(mapping, key, 0, 2), "height": whole(mapping, key, 1, 2)}
+    return {"width": integer(mapping, key, 0, 2), "height": integer(mapping, key, 1, 2)}

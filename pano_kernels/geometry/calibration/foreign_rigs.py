@@ -16,19 +16,19 @@ from pano_kernels import text_files
 from pano_kernels.geometry.calibration import documents
 from pano_kernels.geometry.calibration.documents import get, numbers
 from pano_kernels.geometry.calibration.entries import Entries, lens_model
-from pano_kernels.geometry.camera import checked_pose, pose
+from pano_kernels.geometry.camera import pose, validated_pose
 
 Matrix = npt.NDArray[np.floating[Any]]
 
-_OWN_TRANSFORM = r"Tr_velo_to_cam_?(\d)"
+_PER_CAMERA_TRANSFORM = r"Tr_velo_to_cam_?(\d)"
 
 
 def _rigid(rotation: Matrix, translation: Matrix) -> Matrix:
     return np.vstack([np.column_stack([rotation, translation]), [0, 0, 0, 1]])
 
 
-def _placed(first_to_camera: Matrix) -> Matrix:
-    return pose().numpy() @ np.linalg.inv(checked_pose("its pose", first_to_camera).numpy())
+def _camera_to_rig(first_to_camera: Matrix) -> Matrix:
+    return pose().numpy() @ np.linalg.inv(validated_pose("its pose", first_to_camera).numpy())
 
 
 def rotation_from_wxyz(mapping: Any, key: str) -> Matrix:
@@ -51,26 +51,26 @@ def _kalibr_lens(camera: Any) -> dict[str, Any]:
     }
 
 
-def _kalibr_step(camera: dict[str, Any], previous: dict[str, Any]) -> Matrix:
+def _kalibr_relative_pose(camera: dict[str, Any], previous: dict[str, Any]) -> Matrix:
     """From the previous camera to this one. A file may say it twice, and must agree with itself."""
 
     def transform(mapping: dict[str, Any], key: str) -> Matrix:
-        return checked_pose(key, numbers(mapping, key, 4, 4)).numpy()
+        return validated_pose(key, numbers(mapping, key, 4, 4)).numpy()
 
     if "T_cam_imu" not in camera or "T_cam_imu" not in previous:
         return transform(camera, "T_cn_cnm1")
     through_imu = transform(camera, "T_cam_imu") @ np.linalg.inv(transform(previous, "T_cam_imu"))
-    step = transform(camera, "T_cn_cnm1") if "T_cn_cnm1" in camera else through_imu
+    relative = transform(camera, "T_cn_cnm1") if "T_cn_cnm1" in camera else through_imu
     degrees = np.degrees(
-        np.arccos(np.clip((np.sum(step[:3, :3] * through_imu[:3, :3]) - 1) / 2, -1, 1))
+        np.arccos(np.clip((np.sum(relative[:3, :3] * through_imu[:3, :3]) - 1) / 2, -1, 1))
     )
-    metres = np.linalg.norm(step[:3, 3] - through_imu[:3, 3])
+    metres = np.linalg.norm(relative[:3, 3] - through_imu[:3, 3])
     if degrees > 2 or metres > 0.1:
         raise ValueError(
             f"T_cn_cnm1 and T_cam_imu disagree by {degrees:.0f}° and {metres:.2f} m; delete the "
             "wrong one"
         )
-    return step
+    return relative
 
 
 def kalibr(document: dict[str, Any]) -> Entries:
@@ -85,9 +85,10 @@ def kalibr(document: dict[str, Any]) -> Entries:
             lens = _kalibr_lens(document[name])
             if index:
                 first_to_camera = (
-                    _kalibr_step(document[name], document[names[index - 1]]) @ first_to_camera
+                    _kalibr_relative_pose(document[name], document[names[index - 1]])
+                    @ first_to_camera
                 )
-            entries.append({"name": name, **lens, "camera_to_rig": _placed(first_to_camera)})
+            entries.append({"name": name, **lens, "camera_to_rig": _camera_to_rig(first_to_camera)})
     return entries
 
 
@@ -96,19 +97,27 @@ def _kitti_rectified(document: dict[str, Any], key: str) -> dict[str, Any]:
     matrix, last = np.hsplit(numbers(document, key, 3, 4), [3])
     return {
         "K": matrix,
-        "camera_to_rig": _placed(_rigid(np.eye(3), np.linalg.lstsq(matrix, last, rcond=None)[0])),
+        "camera_to_rig": _camera_to_rig(
+            _rigid(np.eye(3), np.linalg.lstsq(matrix, last, rcond=None)[0])
+        ),
     }
 
 
 def _posed_on_lidar(document: dict[str, Any], index: int, entry: dict[str, Any]) -> dict[str, Any]:
     """Converters from Waymo give each camera a transform of its own, from the vehicle."""
-    keys = {int(found[1]): key for key in document if (found := re.fullmatch(_OWN_TRANSFORM, key))}
+    keys = {
+        int(found[1]): key
+        for key in document
+        if (found := re.fullmatch(_PER_CAMERA_TRANSFORM, key))
+    }
     if not keys:
         return entry
     key = (keys if index else {0: "Tr_velo_to_cam"} | keys).get(index, f"Tr_velo_to_cam_{index}")
     rotation, translation = np.hsplit(numbers(document, key, 3, 4), [3])
     rectification = numbers(document, "R0_rect", 3, 3) if "R0_rect" in document else np.eye(3)
-    to_rectified = checked_pose(key, _rigid(rectification @ rotation, rectification @ translation))
+    to_rectified = validated_pose(
+        key, _rigid(rectification @ rotation, rectification @ translation)
+    )
     baseline = np.linalg.inv(pose().numpy()) @ entry["camera_to_rig"]
     return entry | {"camera_to_rig": np.linalg.inv(to_rectified.numpy()) @ baseline}
 
@@ -128,12 +137,12 @@ def kitti(document: dict[str, Any], rectified: bool) -> Entries:
             entry = {
                 "K": numbers(document, f"K_{name}", 3, 3),
                 "distortion": numbers(document, f"D_{name}", 5),
-                "camera_to_rig": _placed(extrinsics),
+                "camera_to_rig": _camera_to_rig(extrinsics),
                 **documents.width_and_height(document, f"S_{name}"),
             }
         elif (
             "P0" in document and f"P{index}" in document
-        ):  # The benchmarks ship only rectified pictures.
+        ):  # The benchmarks ship only rectified images.
             entry = _posed_on_lidar(document, index, _kitti_rectified(document, f"P{index}"))
         else:
             continue
@@ -146,10 +155,10 @@ def nuscenes(calibrations: list[Any], path: Path) -> Entries:
         raise ValueError(
             "of the lists in JSON, only nuScenes' calibrated_sensor.json is a calibration"
         )
-    if not (beside := path.with_name("sensor.json")).is_file():
+    if not (sensor_file := path.with_name("sensor.json")).is_file():
         raise ValueError("sensor.json, which names the cameras, must lie beside it")
-    with text_files.naming(beside.name):
-        sensors = documents.read(beside)
+    with text_files.naming(sensor_file.name):
+        sensors = documents.read(sensor_file)
         channels = {
             str(get(each, "token")): str(get(each, "channel"))
             for each in (sensors if isinstance(sensors, list) else [sensors])
@@ -159,7 +168,9 @@ def nuscenes(calibrations: list[Any], path: Path) -> Entries:
         if get(each, "camera_intrinsic") == []:  # a lidar or a radar
             continue
         with text_files.naming(name := get(channels, str(get(each, "sensor_token")))):
-            placed = _rigid(rotation_from_wxyz(each, "rotation"), numbers(each, "translation", 3))
+            camera_to_rig = _rigid(
+                rotation_from_wxyz(each, "rotation"), numbers(each, "translation", 3)
+            )
             matrix = numbers(each, "camera_intrinsic", 3, 3)
             # TIER IV's T4 datasets add this to the schema.
             distortion = numbers(each, "camera_distortion") if each.get("camera_distortion") else ()
@@ -170,7 +181,7 @@ def nuscenes(calibrations: list[Any], path: Path) -> Entries:
                 "model": "pinhole",
                 "K": matrix,
                 "distortion": distortion,
-                "camera_to_rig": placed,
+                "camera_to_rig": camera_to_rig,
             }
         )
     return entries

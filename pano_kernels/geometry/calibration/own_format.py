@@ -37,8 +37,8 @@ def _entry(camera: Any, folder: Path) -> dict[str, Any]:
     entry = {
         "name": _text(camera, "name"),
         "model": _text(camera, "model"),
-        "width": documents.whole(camera, "width"),
-        "height": documents.whole(camera, "height"),
+        "width": documents.integer(camera, "width"),
+        "height": documents.integer(camera, "height"),
         "K": numbers(camera, "K", 3, 3),
         "distortion": numbers(camera, "distortion"),
         "camera_to_rig": numbers(camera, "camera_to_rig", 4, 4),
@@ -63,7 +63,7 @@ def _entry(camera: Any, folder: Path) -> dict[str, Any]:
 
 
 def read(document: dict[str, Any], folder: Path) -> Entries:
-    if "version" in document and (version := documents.whole(document, "version")) != VERSION:
+    if "version" in document and (version := documents.integer(document, "version")) != VERSION:
         raise ValueError(
             f"it has format version {version}, and this release reads {VERSION}; upgrade "
             "pano-kernels"
@@ -78,26 +78,26 @@ def read(document: dict[str, Any], folder: Path) -> Entries:
 
 
 def with_mask(entry: dict[str, Any]) -> dict[str, Any]:
-    """The entry with its mask's picture read: bright and opaque where the camera sees."""
+    """The entry with its mask decoded: bright and opaque where the camera sees."""
     if (mask := entry.get("mask")) is None:
         return entry
     try:
         source = (
             mask if isinstance(mask, Path) else io.BytesIO(base64.b64decode(mask[len(_EMBEDDED) :]))
         )
-        with Image.open(source, formats=("PNG", "JPEG", "BMP")) as picture:
-            if picture.size != (entry["width"], entry["height"]):
+        with Image.open(source, formats=("PNG", "JPEG", "BMP")) as image:
+            if image.size != (entry["width"], entry["height"]):
                 raise ValueError(
-                    f"it is {picture.height}x{picture.width}, and the camera "
+                    f"it is {image.height}x{image.width}, and the camera "
                     f"{entry['height']}x{entry['width']}"
                 )
-            grey, alpha = np.moveaxis(np.asarray(picture.convert("RGBA").convert("LA")), -1, 0)
+            grey, alpha = np.moveaxis(np.asarray(image.convert("RGBA").convert("LA")), -1, 0)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"mask: {error}") from None
     return entry | {"mask": (grey > grey.max() // 2) & (alpha > 127)}
 
 
-def _described(camera: Camera, folder: Path | None) -> dict[str, Any]:
+def _camera_entry(camera: Camera, folder: Path | None) -> dict[str, Any]:
     entry = {
         key: getattr(camera, key)
         for key in ("name", "width", "height", "model", "max_angle_deg", "timestamp")
@@ -116,12 +116,12 @@ def _described(camera: Camera, folder: Path | None) -> dict[str, Any]:
 
 
 def describe(cameras: Sequence[Camera], folder: Path | None = None) -> dict[str, Any]:
-    """The document. It names the cameras' pictures only if it will lie in a `folder`."""
-    return {"version": VERSION, "cameras": [_described(each, folder) for each in cameras]}
+    """The document. It names the cameras' images only if it will lie in a `folder`."""
+    return {"version": VERSION, "cameras": [_camera_entry(each, folder) for each in cameras]}
 
 
 def cameras_of(document: dict[str, Any]) -> list[Camera]:
-    """The reverse of `describe` without a folder."""
+    """The inverse of `describe` without a folder."""
     return [Camera(**with_mask(entry)) for entry in read(document, Path())]
 
 

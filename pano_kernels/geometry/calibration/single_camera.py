@@ -9,7 +9,7 @@ from pano_kernels.geometry.calibration import documents
 from pano_kernels.geometry.calibration.entries import Entries, lens_model
 
 # Without case, spaces or underscores.
-_SPELLINGS = {
+_ALIASES = {
     "matrix": ("cameramatrix", "k", "intrinsicmatrix", "mtx"),
     "distortion": ("distortioncoefficients", "distcoeffs", "distcoeff", "distortion", "d", "dist"),
     "projection": ("projectionmatrix", "projection", "p"),
@@ -25,17 +25,17 @@ _SPELLINGS = {
     "binning_x": ("binningx",),
     "binning_y": ("binningy",),
 }
-_MEANINGS = {spelling: meaning for meaning, each in _SPELLINGS.items() for spelling in each}
+_CANONICAL_KEYS = {alias: canonical for canonical, each in _ALIASES.items() for alias in each}
 
 
 def _keys(document: dict[str, Any]) -> dict[str, str]:
-    """The document's own key for each meaning that it has."""
+    """The document's spelling of each canonical key that it has."""
     keys: dict[str, str] = {}
     for key in document:
-        if meaning := _MEANINGS.get(re.sub("[_ ]", "", key).lower()):
-            if meaning in keys:
-                raise ValueError(f"{keys[meaning]} and {key} mean the same; keep one")
-            keys[meaning] = key
+        if canonical := _CANONICAL_KEYS.get(re.sub("[_ ]", "", key).lower()):
+            if canonical in keys:
+                raise ValueError(f"{keys[canonical]} and {key} mean the same; keep one")
+            keys[canonical] = key
     return keys
 
 
@@ -51,21 +51,23 @@ def _model(document: dict[str, Any], keys: dict[str, str], coefficients: int) ->
     if "model" in keys:
         return lens_model(document[keys["model"]])
     if "is_fisheye" in keys:
-        return "fisheye" if documents.whole(document, keys["is_fisheye"]) else "pinhole"
+        return "fisheye" if documents.integer(document, keys["is_fisheye"]) else "pinhole"
     return None if coefficients == 4 and "lens" not in keys else lens
 
 
-def _as_delivered(document: dict[str, Any], keys: dict[str, str], entry: dict[str, Any]) -> Entries:
+def _apply_roi_and_binning(
+    document: dict[str, Any], keys: dict[str, str], entry: dict[str, Any]
+) -> Entries:
     """ROS calibrates the whole sensor, and a driver may crop its frames and then bin them."""
     roi, matrix = document.get(keys.get("roi", "")), np.array(entry["K"])
-    # Scripts save OpenCV's valid part of an undistorted picture as a list, under the same name.
+    # Scripts save OpenCV's valid part of an undistorted image as a list, under the same name.
     roi = roi if isinstance(roi, dict) else {}
     for axis, (letter, side) in enumerate((("x", "width"), ("y", "height"))):
         start, length = (
-            documents.whole(roi, key) if roi else 0 for key in (f"{letter}_offset", side)
+            documents.integer(roi, key) if roi else 0 for key in (f"{letter}_offset", side)
         )
         key = keys.get(f"binning_{letter}")
-        binning = (key and documents.whole(document, key)) or 1
+        binning = (key and documents.integer(document, key)) or 1
         if min(start, length, binning) < 0:
             raise ValueError("roi and binning must not be negative")
         if start or binning > 1:
@@ -81,7 +83,7 @@ def read(document: dict[str, Any], stem: str, rectified: bool) -> Entries:
     entry: dict[str, Any] = {"name": document.get(keys.get("name", "")) or frame or stem}
     if "width" in keys or "height" in keys:
         entry |= {
-            side: documents.whole(document, keys.get(side, f"image_{side}"))
+            side: documents.integer(document, keys.get(side, f"image_{side}"))
             for side in ("width", "height")
         }
     elif "size" in keys:
@@ -93,4 +95,4 @@ def read(document: dict[str, Any], stem: str, rectified: bool) -> Entries:
         distortion = documents.numbers(document, keys.get("distortion", "distortion_coefficients"))
         entry["K"] = documents.numbers(document, keys["matrix"], 3, 3)
         entry |= {"distortion": distortion, "model": _model(document, keys, len(distortion))}
-    return _as_delivered(document, keys, entry)
+    return _apply_roi_and_binning(document, keys, entry)

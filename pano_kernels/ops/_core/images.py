@@ -1,4 +1,4 @@
-"""Pictures as remap and stitching take them: their types, limits and layout for the kernels."""
+"""Images as remap and stitching take them: their types, limits and layout for the kernels."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,10 @@ from pano_kernels.ops._core import native, sampling, tensors
 BLENDED_DTYPES = (*tensors.FLOAT_DTYPES, torch.uint8)
 MAX_SIDE = int(sampling.FAR)
 
-Picture = tuple[native.View | None, int, int]
+ImageDescriptor = tuple[native.View | None, int, int]
 
 
-def check(op: str, name: str, value: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+def check_image(op: str, name: str, value: Tensor, dtypes: Sequence[torch.dtype]) -> None:
     tensors.check_tensor(op, name, value, "B, C, H, W", dtypes=dtypes)
     tensors.check_filled(op, name, value)
     height, width = value.shape[2:]
@@ -21,46 +21,44 @@ def check(op: str, name: str, value: Tensor, dtypes: Sequence[torch.dtype]) -> N
         raise ValueError(f"{op}: {name} is {height}x{width}; a side may be at most 2^23")
 
 
-def rounded_to(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Blended values in a picture's type. Halves go up in uint8."""
+def round_to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Blended values in an image's type. Halves round up in uint8."""
     return (values + 0.5).clamp(0, 255).byte() if dtype == torch.uint8 else values.to(dtype)
 
 
-def arranged(picture: Tensor, layout: torch.memory_format) -> Tensor:
-    """The picture itself if its rows are dense in that layout, as a crop's are, or else a copy."""
-    channels = picture.shape[1]
+def with_dense_rows(image: Tensor, layout: torch.memory_format) -> Tensor:
+    """The image itself if its rows are dense in that layout, as a crop's are, or else a copy."""
+    channels = image.shape[1]
     if layout == torch.channels_last and channels > 1:
-        fits = picture.stride(1) == 1 and picture.stride(3) == channels
+        fits = image.stride(1) == 1 and image.stride(3) == channels
     else:
-        fits = picture.stride(3) == 1
-    return picture if fits else torch.empty_like(picture, memory_format=layout).copy_(picture)
+        fits = image.stride(3) == 1
+    return image if fits else torch.empty_like(image, memory_format=layout).copy_(image)
 
 
-def described(picture: Tensor | None) -> Picture:
+def descriptor(image: Tensor | None) -> ImageDescriptor:
     """Picture of csrc/common/resample.h."""
-    return (
-        (None, 0, 0)
-        if picture is None
-        else (native.view(picture), picture.shape[2], picture.shape[3])
-    )
+    return (None, 0, 0) if image is None else (native.view(image), image.shape[2], image.shape[3])
 
 
-def by_pixel(dense: Tensor) -> native.View | None:
+def flat_view(dense: Tensor) -> native.View | None:
     """A dense output, or its gradient, as [B, C, pixels]."""
     return native.view(dense.flatten(2))
 
 
-def sums_for(gradient: Tensor, layout: torch.memory_format, cleared: bool) -> Tensor:
-    """Where a kernel sums `gradient`: in itself, if that is float32 and in the layout."""
+def accumulator_for(gradient: Tensor, layout: torch.memory_format, zeroed: bool) -> Tensor:
+    """The float32 accumulator of `gradient`: itself, if it is float32 and has the layout."""
     fits = gradient.dtype == torch.float32 and tensors.memory_format(gradient) == layout
-    sums = (
+    accumulator = (
         gradient if fits else torch.empty_like(gradient, dtype=torch.float32, memory_format=layout)
     )
-    return sums.zero_() if cleared else sums
+    return accumulator.zero_() if zeroed else accumulator
 
 
-def store_sums(gradients: Sequence[Tensor | None], sums: Sequence[Tensor | None]) -> None:
-    """Moves what a kernel left in each `sums_for` into its gradient."""
-    for gradient, each in zip(gradients, sums):
+def store_accumulators(
+    gradients: Sequence[Tensor | None], accumulators: Sequence[Tensor | None]
+) -> None:
+    """Copies each result of `accumulator_for` into its gradient."""
+    for gradient, each in zip(gradients, accumulators):
         if gradient is not None and each is not None:
             gradient.copy_(each)

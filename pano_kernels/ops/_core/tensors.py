@@ -21,12 +21,12 @@ def as_pair(op: str, name: str, value: IntPair) -> tuple[int, int]:
         return value, value
     try:
         first, second = value if isinstance(value, Sequence) else (value, value)
-        return _whole(first), _whole(second)
+        return _as_index(first), _as_index(second)
     except (TypeError, ValueError):
         raise TypeError(f"{op}: {name} must be an int or a pair of ints, got {value!r}") from None
 
 
-def _whole(value: Any) -> Any:
+def _as_index(value: Any) -> Any:
     return value if isinstance(value, int | torch.SymInt) else operator.index(value)
 
 
@@ -77,26 +77,26 @@ def _autocast(value: object) -> object:
 
 
 def autocast(*operands: Tensor | None) -> tuple[Any, ...]:
-    """Cast the operands of a product as autocast would. Coordinates never come here."""
+    """Cast the operands of a matmul as autocast would. Coordinates never come here."""
     if not torch._C._is_any_autocast_enabled():
         return operands
     return tuple(_autocast(operand) for operand in operands)
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Keeps the products inside an op in the type that the op chose."""
+    """Keeps the matmuls inside an op in the type that the op chose."""
     if tensor.is_meta:
         return contextlib.nullcontext()
     return torch.autocast(tensor.device.type, enabled=False)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of coordinates and sums for data of `dtype`."""
+    """The type of coordinates and accumulators for data of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def memory_format(tensor: Tensor) -> torch.memory_format:
-    """Channels-last for a map whose channels vary fastest, slices of one included."""
+    """Channels-last for a tensor whose channels vary fastest, slices of one included."""
     if tensor.dim() == 4 and 0 < tensor.stride(1) < tensor.stride(3) and not tensor.is_contiguous():
         return torch.channels_last
     return torch.contiguous_format
@@ -105,7 +105,7 @@ def memory_format(tensor: Tensor) -> torch.memory_format:
 def empty_like(
     tensor: Tensor, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """An unfilled dense tensor with the type, device and memory format of `tensor`."""
+    """An uninitialised dense tensor with the type, device and memory format of `tensor`."""
     shape = tensor.shape if shape is None else shape
     return buffers.empty(shape, dtype or tensor.dtype, tensor.device, memory_format(tensor))
 

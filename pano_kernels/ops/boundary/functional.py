@@ -8,7 +8,7 @@ from pano_kernels.ops._core.registration import Op, native_kernels
 from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.boundary import reference
 
-MAX_PIXELS = 2**15  # The table then takes 4 GB.
+MAX_PIXELS = 2**15  # The pairwise matrix then takes 4 GB.
 
 
 def _check(op: str, boundary: Tensor) -> None:
@@ -19,7 +19,7 @@ def _check(op: str, boundary: Tensor) -> None:
 
 
 def _allocate(boundary: Tensor) -> tuple[Tensor, ...]:
-    """The table, and the step of each line at which its value lies."""
+    """The pairwise matrix, and the step of each line at which its value lies."""
     shape = boundary.shape[0], *[boundary.shape[1] * boundary.shape[2]] * 2
     return tuple(boundary.new_empty(shape, dtype=each) for each in (torch.float32, torch.int16))
 

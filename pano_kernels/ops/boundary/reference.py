@@ -11,19 +11,19 @@ def boundary_strength(boundary: Tensor) -> Tensor:
     values = boundary.flatten(1).to(tensors.compute_dtype(boundary.dtype))
     pixel = torch.arange(height * width, device=boundary.device)
     y, x = pixel // width, pixel % width
-    down, across = y - y[:, None], x - x[:, None]
-    length = down.abs().maximum(across.abs()).clamp(min=1)
+    dy, dx = y - y[:, None], x - x[:, None]
+    length = dy.abs().maximum(dx.abs()).clamp(min=1)
 
     def sample(step: Tensor) -> Tensor:
         """At step [B or 1, N, N] of each line. One of the two remainders is always zero."""
-        low = pixel[:, None] + step * down // length * width + step * across // length
-        rest_down, rest_across = step * down % length, step * across % length
+        low = pixel[:, None] + step * dy // length * width + step * dx // length
+        remainder_y, remainder_x = step * dy % length, step * dx % length
         ends = (
             values.gather(1, each.flatten(1).expand(len(values), -1)).unflatten(1, length.shape)
-            for each in (low, low + (rest_down > 0) * width + (rest_across > 0))
+            for each in (low, low + (remainder_y > 0) * width + (remainder_x > 0))
         )
         first, second = ends
-        return first + (rest_down + rest_across).to(values.dtype) / length * (second - first)
+        return first + (remainder_y + remainder_x).to(values.dtype) / length * (second - first)
 
     with torch.no_grad():
         best = values.new_zeros(len(values), *length.shape)

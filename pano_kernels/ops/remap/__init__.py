@@ -1,4 +1,4 @@
-"""Sampling a picture at given pixel coordinates."""
+"""Sampling an image at given pixel coordinates."""
 
 from pano_kernels.ops.remap.functional import remap
 

@@ -20,7 +20,7 @@ def _check_fill(op: str, fill: float, dtype: torch.dtype) -> None:
 
 
 def _check(op: str, image: Tensor, coords: Tensor, nearest: bool, fill: float, wrap: bool) -> None:
-    images.check(op, "image", image, (*tensors.FLOAT_DTYPES, *native.INTEGER_DTYPES))
+    images.check_image(op, "image", image, (*tensors.FLOAT_DTYPES, *native.INTEGER_DTYPES))
     if not nearest and image.dtype not in images.BLENDED_DTYPES:
         raise TypeError(
             f"{op}: image is {image.dtype}, which cannot be blended; "
@@ -57,8 +57,8 @@ def remap(
 
     Args:
         image: Floating-point or uint8; with `mode="nearest"`, other integers and bool too.
-        coords: [B or 1, h, w, 2], as x and y in pixels. Whole numbers are pixel centres.
-        mode: "bilinear", or "nearest", where halves go up and `coords` get no gradient.
+        coords: [B or 1, h, w, 2], as x and y in pixels. Integers are pixel centres.
+        mode: "bilinear", or "nearest", where halves round up and `coords` get no gradient.
         fill: The value of every pixel outside the image.
         wrap: Whether the left and right edges join.
     """

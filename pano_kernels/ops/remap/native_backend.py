@@ -24,7 +24,7 @@ def _remap(
     """Remap of csrc/common/resample.h."""
     pixels = coords.shape[1] * coords.shape[2]
     return (
-        images.described(image),
+        images.descriptor(image),
         coords.data_ptr(),
         2 * pixels * (len(coords) > 1),
         len(image),
@@ -39,43 +39,43 @@ def _remap(
 
 class _Remap(NamedTuple):
     run: native.Run
-    adds: bool  # whether the kernel adds to the image's gradient, rather than writing it
+    accumulates: bool  # whether the kernel adds to the image's gradient, rather than writing it
 
     def forward(self, output: Tensor, image: Tensor, coords: Tensor, *options: Any) -> None:
-        image = images.arranged(image, tensors.memory_format(image))
+        image = images.with_dense_rows(image, tensors.memory_format(image))
         coords = coords.float().contiguous()
         self.run(
-            "remap_forward", [output], _remap(image, coords, *options), images.by_pixel(output)
+            "remap_forward", [output], _remap(image, coords, *options), images.flat_view(output)
         )
 
     def backward(
         self,
         gradients: Sequence[Tensor | None],
-        upstream: Tensor,
+        grad_output: Tensor,
         image: Tensor,
         coords: Tensor,
         nearest: bool,
         *options: Any,
     ) -> None:
         layout = tensors.memory_format(image)
-        upstream = upstream.float().contiguous(memory_format=layout)
+        grad_output = grad_output.float().contiguous(memory_format=layout)
         coords = coords.float().contiguous()
-        to_image = to_coords = None
+        grad_image = grad_coords = None
         if gradients[0] is not None:
-            to_image = images.sums_for(gradients[0], layout, self.adds)
+            grad_image = images.accumulator_for(gradients[0], layout, self.accumulates)
         if gradients[1] is not None and nearest:
             gradients[1].zero_()
         elif gradients[1] is not None:
-            to_coords = images.sums_for(gradients[1], torch.contiguous_format, False)
-            image = images.arranged(image.float(), layout)
+            grad_coords = images.accumulator_for(gradients[1], torch.contiguous_format, False)
+            image = images.with_dense_rows(image.float(), layout)
         self.run(
             "remap_backward",
-            [to_image, to_coords, upstream],
+            [grad_image, grad_coords, grad_output],
             _remap(image, coords, nearest, *options),
-            images.by_pixel(upstream),
-            (native.view(to_image), native.address(to_coords)),
+            images.flat_view(grad_output),
+            (native.view(grad_image), native.address(grad_coords)),
         )
-        images.store_sums(gradients, (to_image, to_coords))
+        images.store_accumulators(gradients, (grad_image, grad_coords))
 
 
 cpu_remap, cuda_remap = _Remap(native.run_on_cpu, False), _Remap(native.run_on_gpu, True)

@@ -17,7 +17,7 @@ def _nearest(image: Tensor, y: Tensor, x: Tensor, fill: float, wrap: bool) -> Te
 
 
 def _bilinear(image: Tensor, y: Tensor, x: Tensor, fill: float, wrap: bool) -> Tensor:
-    if image.dtype == torch.uint8:  # It cannot show a NaN.
+    if image.dtype == torch.uint8:  # It cannot represent NaN.
         y, x = (torch.where(each.isnan(), math.inf, each) for each in (y, x))
     origin = torch.zeros((), dtype=torch.int64, device=image.device)
     values = sampling.sample(image.to(x.dtype), (origin, origin), (y, x), wrap)
@@ -26,7 +26,7 @@ def _bilinear(image: Tensor, y: Tensor, x: Tensor, fill: float, wrap: bool) -> T
         outside = torch.stack([weight * ~inside for _, weight, inside in corners]).sum(0)
         finite = abs(fill) < math.inf
         values = values + outside * fill if finite else values.masked_fill(outside > 0, fill)
-    return images.rounded_to(values, image.dtype)
+    return images.round_to(values, image.dtype)
 
 
 def remap(image: Tensor, coords: Tensor, nearest: bool, fill: float, wrap: bool) -> Tensor:

@@ -9,28 +9,28 @@ from torch import Tensor
 from pano_kernels.ops._core import images, tensors
 from pano_kernels.ops._core.registration import Op, native_kernels
 from pano_kernels.ops.stitch import reference
-from pano_kernels.ops.stitch.table import Table
+from pano_kernels.ops.stitch.lookup_table import LookupTable
 
 LABEL_DTYPES = (torch.uint8, torch.int16, torch.uint16, torch.int32, torch.int64)
 
-_TABLE = (
+_LUT_SCHEMA = (
     "Tensor starts, Tensor cameras, Tensor samples, SymInt[] size, int[] reach, "
     "int camera_count, bool wrap"
 )
 
 
 def _check_frames(
-    op: str, frames: Sequence[Tensor], table: Table, dtypes: Sequence[torch.dtype]
+    op: str, frames: Sequence[Tensor], lut: LookupTable, dtypes: Sequence[torch.dtype]
 ) -> None:
-    if len(frames) != table.camera_count:
-        raise ValueError(f"{op}: needs {table.camera_count} frames, got {len(frames)}")
+    if len(frames) != lut.camera_count:
+        raise ValueError(f"{op}: needs {lut.camera_count} frames, got {len(frames)}")
     for index, frame in enumerate(frames):
         name = f"frames[{index}]"
-        images.check(op, name, frame, dtypes)
-        if frame.device != table.samples.device:
+        images.check_image(op, name, frame, dtypes)
+        if frame.device != lut.samples.device:
             raise ValueError(
                 f"{op}: {name} is on {frame.device}, but the stitcher is on "
-                f"{table.samples.device}; move it with .to()"
+                f"{lut.samples.device}; move it with .to()"
             )
         if frame.dtype != frames[0].dtype or frame.shape[:2] != frames[0].shape[:2]:
             raise ValueError(
@@ -40,9 +40,9 @@ def _check_frames(
 
 
 def _check(
-    op: str, frames: Sequence[Tensor], gains: Tensor | None, affine: Tensor | None, *table: Any
+    op: str, frames: Sequence[Tensor], gains: Tensor | None, affine: Tensor | None, *lut: Any
 ) -> None:
-    _check_frames(op, frames, Table(*table), images.BLENDED_DTYPES)
+    _check_frames(op, frames, LookupTable(*lut), images.BLENDED_DTYPES)
     batch, channels = frames[0].shape[:2]
     for name, value, shape in (
         ("gains", gains, (batch, len(frames))),
@@ -55,16 +55,16 @@ def _check(
 
 
 def _allocate(
-    frames: Sequence[Tensor], gains: Tensor | None, affine: Tensor | None, *table: Any
+    frames: Sequence[Tensor], gains: Tensor | None, affine: Tensor | None, *lut: Any
 ) -> tuple[Tensor]:
-    shape = (*frames[0].shape[:2], *Table(*table).size)
+    shape = (*frames[0].shape[:2], *LookupTable(*lut).size)
     return (tensors.empty_like(frames[0], shape, None if affine is None else torch.float32),)
 
 
 _stitch = Op(
     "stitch",
     operands="Tensor[] frames",
-    options=f"Tensor? gains, Tensor? affine, {_TABLE}",
+    options=f"Tensor? gains, Tensor? affine, {_LUT_SCHEMA}",
     check=_check,
     allocate=_allocate,
     reference=reference.stitch,
@@ -74,9 +74,11 @@ _stitch = Op(
 _labels = Op(
     "stitch_labels",
     operands="Tensor[] maps",
-    options=f"int unseen, {_TABLE}",
-    check=lambda op, maps, _, *table: _check_frames(op, maps, Table(*table), LABEL_DTYPES),
-    allocate=lambda maps, _, *table: (maps[0].new_empty((maps[0].shape[0], *Table(*table).size)),),
+    options=f"int unseen, {_LUT_SCHEMA}",
+    check=lambda op, maps, _, *lut: _check_frames(op, maps, LookupTable(*lut), LABEL_DTYPES),
+    allocate=lambda maps, _, *lut: (
+        maps[0].new_empty((maps[0].shape[0], *LookupTable(*lut).size)),
+    ),
     reference=reference.stitch_labels,
     kernels=native_kernels(__package__, "labels"),
     differentiable=False,
@@ -85,7 +87,7 @@ _labels = Op(
 
 def stitch(
     frames: Sequence[Tensor],
-    table: Table,
+    lut: LookupTable,
     gains: Tensor | None = None,
     affine: Tensor | None = None,
 ) -> Tensor:
@@ -94,9 +96,9 @@ def stitch(
     `gains` [B, cameras] multiply the frames. With `affine` [2, C], uint8 frames give the float32
     `affine[0] * blend + affine[1]`.
     """
-    return _stitch(list(frames), gains, affine, *table)
+    return _stitch(list(frames), gains, affine, *lut)
 
 
-def stitch_labels(maps: Sequence[Tensor], table: Table, unseen: int) -> Tensor:
-    """From a [B, 1, H, W] for each camera, [B, h, w]: the heaviest camera's nearest label."""
-    return _labels(list(maps), unseen, *table)
+def stitch_labels(maps: Sequence[Tensor], lut: LookupTable, unseen: int) -> Tensor:
+    """From a [B, 1, H, W] for each camera, [B, h, w]: the top-weighted camera's nearest label."""
+    return _labels(list(maps), unseen, *lut)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from pano_kernels.ops._core import images, native, tensors
-from pano_kernels.ops.stitch.table import Table
+from pano_kernels.ops.stitch.lookup_table import LookupTable
 
 
 class _Stitch(NamedTuple):
     run: native.Run
-    adds: bool  # whether the kernel adds to the frames' gradients, rather than writing them
+    accumulates: bool  # whether the kernel adds to the frames' gradients, rather than writing them
 
     def call(
         self,
@@ -23,47 +23,48 @@ class _Stitch(NamedTuple):
         options: Sequence[Any],
         *extra: int,
     ) -> None:
-        """`options` are the gains, the affine map and the table's fields."""
-        factors = [None if each is None else each.float().contiguous() for each in options[:2]]
-        table = Table(*options[2:])
-        arrays = [each.contiguous() for each in table[:3]]
-        pixels = table.size[0] * table.size[1]
+        """`options` are the gains, the affine transform and the lookup table's fields."""
+        scales = [None if each is None else each.float().contiguous() for each in options[:2]]
+        lut = LookupTable(*options[2:])
+        arrays = [each.contiguous() for each in lut[:3]]
+        pixels = lut.size[0] * lut.size[1]
         stitch = (
-            tuple(map(images.described, frames)),
-            (*map(native.address, arrays), table.samples.shape[1], pixels, table.wrap),
+            tuple(map(images.descriptor, frames)),
+            (*map(native.address, arrays), lut.samples.shape[1], pixels, lut.wrap),
             *output.shape[:2],
-            *map(native.address, factors),
+            *map(native.address, scales),
         )
-        self.run(kernel, results, stitch, *extra, images.by_pixel(output))
+        self.run(kernel, results, stitch, *extra, images.flat_view(output))
 
     def forward(self, output: Tensor, frames: Sequence[Tensor], *options: Any) -> None:
         layout = tensors.memory_format(frames[0])
-        frames = [images.arranged(frame, layout) for frame in frames]
+        frames = [images.with_dense_rows(frame, layout) for frame in frames]
         self.call("stitch_forward", [output], output, frames, options)
 
     def backward(
         self,
         gradients: Sequence[Tensor | None],
-        upstream: Tensor,
+        grad_output: Tensor,
         frames: Sequence[Tensor],
         *options: Any,
     ) -> None:
         layout = tensors.memory_format(frames[0])
-        upstream = upstream.float().contiguous(memory_format=layout)
-        sums = [
-            None if each is None else images.sums_for(each, layout, self.adds) for each in gradients
+        grad_output = grad_output.float().contiguous(memory_format=layout)
+        accumulators = [
+            None if each is None else images.accumulator_for(each, layout, self.accumulates)
+            for each in gradients
         ]
-        self.call("stitch_backward", sums, upstream, sums, options)
-        images.store_sums(gradients, sums)
+        self.call("stitch_backward", accumulators, grad_output, accumulators, options)
+        images.store_accumulators(gradients, accumulators)
 
 
 class _Labels(NamedTuple):
     stitch: _Stitch
 
-    def forward(self, labels: Tensor, maps: Sequence[Tensor], unseen: int, *table: Any) -> None:
-        maps = [images.arranged(each, torch.contiguous_format) for each in maps]
+    def forward(self, labels: Tensor, maps: Sequence[Tensor], unseen: int, *lut: Any) -> None:
+        maps = [images.with_dense_rows(each, torch.contiguous_format) for each in maps]
         self.stitch.call(
-            "stitch_labels", [labels], labels[:, None], maps, (None, None, *table), unseen
+            "stitch_labels", [labels], labels[:, None], maps, (None, None, *lut), unseen
         )
 
 

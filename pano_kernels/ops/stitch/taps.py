@@ -1,8 +1,8 @@
-"""A table as bilinear samples, which is how a stitch is exported.
+"""A lookup table as bilinear samples, which is how a stitch is exported.
 
 Two neighbouring pixels with any positive weights make one bilinear sample, so the reference's boxes
 become a quarter as many samples, exactly. Entries are grouped by how many they need, and runs
-gather their entries, since TensorRT 8.6 cannot add by scattering.
+gather their entries, since TensorRT 8.6 has no scatter-add.
 """
 
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from pano_kernels.ops._core import sampling, tensors
 from pano_kernels.ops.stitch import reference
-from pano_kernels.ops.stitch.table import RUN, Table
+from pano_kernels.ops.stitch.lookup_table import RUN, LookupTable
 
 _NEGLIGIBLE = 1e-6  # of a box; what rounding leaves past its edge
 
 
-def _paired(centre: Tensor, size: Tensor, reach: int) -> tuple[Tensor, Tensor]:
-    """The positions and weights [taps, entries, 32] along one side of the boxes."""
-    pixels, parts = map(torch.stack, zip(*reference.covered(centre, size, reach + reach % 2)))
+def _bilinear_taps(centre: Tensor, size: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+    """The positions and weights [taps, entries, 32] along one axis of the boxes."""
+    pixels, parts = map(torch.stack, zip(*reference.box_taps(centre, size, reach + reach % 2)))
     weights = parts[0::2] + parts[1::2]
     return pixels[0::2] + parts[1::2] / weights.clamp(min=1e-30), weights
 
@@ -44,28 +44,28 @@ class _Group(nn.Module):
 class Taps(nn.Module):
     entries: Tensor  # [most cameras in a run, runs]; one past the last entry stands for none
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, lut: LookupTable) -> None:
         super().__init__()
-        self.size, self.wrap = table.size, table.wrap
-        x, y, weight, width, height = table.fields(torch.float64)
-        kinds = [table.cameras.long()]
-        for centre, size, reach in zip((y, x), (height, width), table.reach):
-            parts = (part for _, part in reference.covered(centre, size, reach))
+        self.size, self.wrap = lut.size, lut.wrap
+        x, y, weight, width, height = lut.fields(torch.float64)
+        keys = [lut.cameras.long()]
+        for centre, size, reach in zip((y, x), (height, width), lut.reach):
+            parts = (part for _, part in reference.box_taps(centre, size, reach))
             used = torch.stack([(part > _NEGLIGIBLE).any(1) for part in parts])
-            kinds.append((used * torch.arange(reach)[:, None]).amax(0) // 2 * 2 + 2)
-        distinct, kind_of_entry = torch.stack(kinds, 1).unique(dim=0, return_inverse=True)
+            keys.append((used * torch.arange(reach)[:, None]).amax(0) // 2 * 2 + 2)
+        distinct, group_of_entry = torch.stack(keys, 1).unique(dim=0, return_inverse=True)
 
         self.groups = []
-        for kind, (camera, down, across) in enumerate(distinct.tolist()):
-            own = kind_of_entry == kind
-            at, shares = _paired(x[own], width[own], across)
-            rows = _paired(y[own], height[own], down)
-            self.groups.append(_Group(camera, rows, (at, shares * weight[own])))
-            self.add_module(f"group{kind}", self.groups[-1])
+        for index, (camera, rows_needed, columns_needed) in enumerate(distinct.tolist()):
+            members = group_of_entry == index
+            at, weights = _bilinear_taps(x[members], width[members], columns_needed)
+            rows = _bilinear_taps(y[members], height[members], rows_needed)
+            self.groups.append(_Group(camera, rows, (at, weights * weight[members])))
+            self.add_module(f"group{index}", self.groups[-1])
 
-        places, runs = kind_of_entry.argsort(stable=True).argsort(), table.runs()
-        entries = torch.full((int(table.starts.diff().max()), len(table.starts) - 1), len(places))
-        entries[torch.arange(len(places)) - table.starts[runs], runs] = places
+        positions, runs = group_of_entry.argsort(stable=True).argsort(), lut.runs()
+        entries = torch.full((int(lut.starts.diff().max()), len(lut.starts) - 1), len(positions))
+        entries[torch.arange(len(positions)) - lut.starts[runs], runs] = positions
         self.register_buffer("entries", entries)
 
     def forward(
@@ -79,6 +79,6 @@ class Taps(nn.Module):
             samples = sampling.sample(wide[group.camera], (origin, origin), at, self.wrap)
             mean = (samples * group.weight).sum(2)
             means.append(mean if gains is None else mean * gains[:, group.camera, None, None, None])
-        line = torch.cat([*means, wide[0].new_zeros(*wide[0].shape[:2], 1, RUN)], 2)
-        runs, *others = (line.index_select(2, each) for each in self.entries.unbind())
-        return reference.finished(sum(others, runs), frames[0], affine, self.size)
+        flat_frames = torch.cat([*means, wide[0].new_zeros(*wide[0].shape[:2], 1, RUN)], 2)
+        runs, *others = (flat_frames.index_select(2, each) for each in self.entries.unbind())
+        return reference.epilogue(sum(others, runs), frames[0], affine, self.size)

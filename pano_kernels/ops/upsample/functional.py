@@ -1,4 +1,4 @@
-"""The public output ops."""
+"""The public upsampling ops."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from pano_kernels.ops._core.registration import Op, native_kernels
 from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.upsample import reference
 
-# Source positions are float32, as in torch, and hold whole numbers well past this.
+# Source positions are float32, as in torch, and represent integers exactly well past this.
 MAX_SIDE = 2**22
 
 _LABEL_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -44,7 +44,7 @@ def _check_loss(op: str, logits: Tensor, target: Tensor, weight: Tensor | None, 
 
 
 def _allocate_loss(logits: Tensor, target: Tensor, *_: object) -> tuple[Tensor, ...]:
-    """The loss, the total weight, and the logarithm of each pixel's softmax denominator."""
+    """The loss, the total weight, and each pixel's log-sum-exp."""
     return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in ((), (), target.shape))
 
 

@@ -1,4 +1,4 @@
-"""Runs the output ops on the C++ or CUDA kernels, which take the same arguments."""
+"""Runs the upsampling ops on the C++ or CUDA kernels, which take the same arguments."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,34 +27,35 @@ class _Argmax(NamedTuple):
 
 class _Loss(NamedTuple):
     run: native.Run
-    columns_a_sum: int  # how many output columns share an entry of the kernel's partial sums
+    columns_per_partial: int  # how many output columns share an entry of the kernel's partial sums
 
     def _call(
-        self, kernel: str, result: Tensor, extra: tuple[Any, ...], log_sums: Tensor, logits: Tensor,
-        target: Tensor, weight: Tensor | None, ignore_index: int, align_corners: bool,
+        self, kernel: str, result: Tensor, extra: tuple[Any, ...], logsumexp: Tensor,
+        logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int,
+        align_corners: bool,
     ) -> None:  # fmt: skip
         target, weight = (
             target.contiguous(),
             None if weight is None else weight.float().contiguous(),
         )
-        loss = target.data_ptr(), native.address(weight), ignore_index, log_sums.data_ptr()
+        loss = target.data_ptr(), native.address(weight), ignore_index, logsumexp.data_ptr()
         self.run(kernel, [result], _resize(logits, target.shape[1:], align_corners), loss, *extra)
 
     def forward(
-        self, loss: Tensor, total_weight: Tensor, log_sums: Tensor, logits: Tensor, *others: Any
+        self, loss: Tensor, total_weight: Tensor, logsumexp: Tensor, logits: Tensor, *others: Any
     ) -> None:
-        strips = -(-log_sums.shape[2] // self.columns_a_sum)
-        sums = log_sums.new_empty((len(logits) * logits.shape[2] * strips, 2))
-        self._call("upsample_loss", log_sums, (sums.data_ptr(),), log_sums, logits, *others)
-        total, weight = sums.sum(0)
+        strips = -(-logsumexp.shape[2] // self.columns_per_partial)
+        partials = logsumexp.new_empty((len(logits) * logits.shape[2] * strips, 2))
+        self._call("upsample_loss", logsumexp, (partials.data_ptr(),), logsumexp, logits, *others)
+        total, weight = partials.sum(0)
         torch.add(weight, weight == 0, out=total_weight)
         torch.div(total, total_weight, out=loss)
 
     def backward(
-        self, gradients: Sequence[Tensor], upstream: Tensor, total_weight: Tensor, *others: Any
+        self, gradients: Sequence[Tensor], grad_output: Tensor, total_weight: Tensor, *others: Any
     ) -> None:
-        factor = upstream / total_weight
-        extra = factor.data_ptr(), native.view(gradients[0])
+        scale = grad_output / total_weight
+        extra = scale.data_ptr(), native.view(gradients[0])
         self._call("upsample_loss_backward", gradients[0], extra, *others)
 
 

@@ -1,4 +1,4 @@
-"""The output ops in plain PyTorch. This defines them."""
+"""The upsampling ops in plain PyTorch. This defines them."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,8 @@ LOWEST_LOGIT = -1e38
 
 
 def _resized(logits: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
-    wide = logits.to(tensors.compute_dtype(logits.dtype)).clamp(min=LOWEST_LOGIT)
-    return F.interpolate(wide, tuple(size), mode="bilinear", align_corners=align_corners)
+    promoted = logits.to(tensors.compute_dtype(logits.dtype)).clamp(min=LOWEST_LOGIT)
+    return F.interpolate(promoted, tuple(size), mode="bilinear", align_corners=align_corners)
 
 
 def upsample_argmax(logits: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:

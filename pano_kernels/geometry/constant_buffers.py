@@ -6,8 +6,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 
-class Constants(nn.Module):
-    """Its buffers change device, and nothing else.
+class ConstantBuffers(nn.Module):
+    """Its buffers follow device moves, and ignore dtype casts.
 
     `half()` would put samples whole pixels off. After `to_empty`, nothing could fill them again.
     """

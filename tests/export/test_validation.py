@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from pano_kernels.export import build_engine, check_onnx
 
-MAP = "float[1,1,4,4]"
+TENSOR = "float[1,1,4,4]"
 ONE = "s = Constant<value = float {1}>()"
 
 
-def written(path, body, inputs=f"{MAP} x", output=f"{MAP} y", opset=17):
+def written(path, body, inputs=f"{TENSOR} x", output=f"{TENSOR} y", opset=17):
     header = f'<ir_version: 8, opset_import: ["" : {opset}, "trt" : 1]>'
     onnx.save(onnx.parser.parse_model(f"{header} g ({inputs}) => ({output}) {{ {body} }}"), path)
     return path
@@ -39,7 +39,7 @@ def test_torchs_default_grid_sample_is_rejected(target, path, as_module):
         ("h = Cast<to = 2>(x) y = Cast<to = 1>(h)", {}, "h is UINT8"),
         ("y = Transpose(x)", {"inputs": "uint8[2] x", "output": "uint8[2] y"}, "cannot take UINT8"),
         ("y, i = MaxPool<kernel_shape = [1, 1]>(x)", {}, "no indices"),
-        ("y = Pad(x, p)", {"inputs": f"{MAP} x, int64[8] p"}, "input 1 must be a constant"),
+        ("y = Pad(x, p)", {"inputs": f"{TENSOR} x, int64[8] p"}, "input 1 must be a constant"),
         (
             f"{ONE} z = Constant<value = int8 {{3}}>() q = QuantizeLinear(x, s, z) "
             "y = DequantizeLinear(q, s, z)",
@@ -84,5 +84,5 @@ def test_building_checks_too(path, trt):
 @pytest.mark.parametrize("kept", [0, 30])
 def test_a_cut_file_is_named(kept, path):
     path.write_bytes(written(path, "y = Relu(x)").read_bytes()[:kept])
-    with pytest.raises(ValueError, match="not a whole ONNX file"):
+    with pytest.raises(ValueError, match="not a complete ONNX file"):
         check_onnx(path)

@@ -1,4 +1,4 @@
-"""Where each pixel of a stitched picture comes from: StitchTable of csrc/common/resample.h."""
+"""The lookup table (LUT) of a stitch: StitchTable of csrc/common/resample.h."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,15 +14,15 @@ RUN = 32
 MAX_CAMERAS = 32
 
 
-def as_picture(runs: Tensor, size: Sequence[int]) -> Tensor:
+def as_image(runs: Tensor, size: Sequence[int]) -> Tensor:
     """From [..., runs, 32] to [..., h, w]."""
     return runs.flatten(-2)[..., : size[0] * size[1]].unflatten(-1, size)
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
     """The output is cut into runs of 32 pixels, and a run has an entry for each camera it reads.
 
-    A pixel takes `weight` times the mean of a box in that camera, which lies inside the picture.
+    A pixel takes `weight` times the mean of a box in that camera, which lies inside the image.
     A box one pixel large is a bilinear sample.
     """
 
@@ -42,10 +42,10 @@ class Table(NamedTuple):
     def runs(self) -> Tensor:
         """Each entry's run."""
         ends = self.starts[1:].long()
-        ending_here = ends.new_zeros(self.cameras.shape[0] + 1).index_add(
+        ends_at = ends.new_zeros(self.cameras.shape[0] + 1).index_add(
             0, ends, torch.ones_like(ends)
         )
-        return ending_here.cumsum(0)[:-1]
+        return ends_at.cumsum(0)[:-1]
 
     def unpack(self) -> Iterator[Tensor]:
         """What `pack` took."""
@@ -53,13 +53,13 @@ class Table(NamedTuple):
         for camera in range(self.camera_count):
             dense = samples.new_zeros(5, len(self.starts) - 1, RUN)
             dense[:, runs[self.cameras == camera]] = samples[:, self.cameras == camera]
-            yield as_picture(dense, self.size)
+            yield as_image(dense, self.size)
 
     @classmethod
-    def pack(cls, maps: Iterable[Tensor], wrap: bool) -> "Table":
+    def pack(cls, camera_fields: Iterable[Tensor], wrap: bool) -> "LookupTable":
         """From each camera's [5, h, w] of x, y, weight, box width and box height."""
         runs, cameras, entries = [], [], []
-        for camera, fields in enumerate(maps):
+        for camera, fields in enumerate(camera_fields):
             size, flat = list(fields.shape[1:]), fields.float().flatten(1)
             flat = F.pad(flat, (0, -flat.shape[1] % RUN)).unflatten(1, (-1, RUN))
             used = flat[2].any(1).nonzero()[:, 0]
@@ -68,8 +68,8 @@ class Table(NamedTuple):
             entries.append(flat[:, used].transpose(0, 1))
         run_of_entry, order = torch.cat(runs).sort(stable=True)
         samples = torch.cat(entries)[order]
-        idle = samples.new_tensor([0, 0, 0, 1, 1])[:, None]
-        samples = torch.where(samples[:, 2:3] > 0, samples, idle)
+        unused = samples.new_tensor([0, 0, 0, 1, 1])[:, None]
+        samples = torch.where(samples[:, 2:3] > 0, samples, unused)
         width, height = samples[:, 3:].amax((0, 2)).tolist()
         return cls(
             torch.searchsorted(run_of_entry, torch.arange(flat.shape[1] + 1), out_int32=True),
