@@ -13,14 +13,15 @@ struct pano_pipeline {
   std::unique_ptr<void, cudaError_t (*)(void*)> memory;  // the file's bytes, on the device
 
   pano_pipeline(const char* path, int device) : file(path), device(device), memory(0, cudaFree) {
-    void* taken = nullptr;
+    void* allocation = nullptr;
     cuda::check(cudaSetDevice(device), "choosing the GPU");
-    cuda::check(cudaMalloc(&taken, file.bytes.size()), "allocating the table");
-    memory.reset(taken);
-    cuda::check(cudaMemcpy(taken, file.bytes.data(), file.bytes.size(), cudaMemcpyHostToDevice),
-                "copying the table");
+    cuda::check(cudaMalloc(&allocation, file.bytes.size()), "allocating the lookup table");
+    memory.reset(allocation);
+    cuda::check(
+        cudaMemcpy(allocation, file.bytes.data(), file.bytes.size(), cudaMemcpyHostToDevice),
+        "copying the lookup table");
     // The copy may return before it lands, and the caller's streams need not wait for it.
-    cuda::check(cudaDeviceSynchronize(), "copying the table");
+    cuda::check(cudaDeviceSynchronize(), "copying the lookup table");
     file.bytes.resize(file.affine);
     file.bytes.shrink_to_fit();
   }
@@ -37,7 +38,7 @@ thread_local std::string last_error;
 
 // Exceptions must not reach C.
 template <class Work>
-int reporting(const char* subject, Work work) {
+int guarded(const char* subject, Work work) {
   try {
     work();
     return 0;
@@ -51,17 +52,17 @@ std::string size_text(int height, int width) {
   return std::to_string(height) + "x" + std::to_string(width);
 }
 
-Picture picture_of(const pano_frame& frame, const StitchFile& file, int camera) {
+Picture image_of(const pano_frame& frame, const StitchFile& file, int camera) {
   const int height = file.frame_side(camera, 0), width = file.frame_side(camera, 1);
   const int depth = frame.format >= PANO_RGBA ? 4 : 3;
-  const char* fault = !frame.pixels                             ? "it has no pixels"
+  const char* error = !frame.pixels                             ? "it has no pixels"
                       : unsigned(frame.format) > PANO_BGRA      ? "its format is unknown"
                       : frame.row_bytes < size_t(depth) * width ? "its row_bytes are too few"
                                                                 : nullptr;
   const bool fits = frame.height == height && frame.width == width;
-  if (fault || !fits) {
+  if (error || !fits) {
     throw std::invalid_argument("frame " + std::to_string(camera) + ": " +
-                                (fits ? fault
+                                (fits ? error
                                       : "it is " + size_text(frame.height, frame.width) +
                                             ", but was exported as " + size_text(height, width)));
   }
@@ -73,7 +74,7 @@ Picture picture_of(const pano_frame& frame, const StitchFile& file, int camera) 
 }  // namespace
 
 int pano_open(const char* path, int device, pano_pipeline** pipeline) {
-  return reporting(path ? path : "pano_open", [&] {
+  return guarded(path ? path : "pano_open", [&] {
     require(path && pipeline, "an argument is null");
     *pipeline = nullptr;
     *pipeline = new pano_pipeline(path, device);
@@ -90,13 +91,13 @@ pano_sizes pano_get_sizes(const pano_pipeline* pipeline) {
 
 int pano_stitch(const pano_pipeline* p, const pano_frame* frames, int count, float* input,
                 void* stream) {
-  return reporting("pano_stitch", [&] {
+  return guarded("pano_stitch", [&] {
     require(p && frames && input, "an argument is null");
     const StitchFile& file = p->file;
     require(count == file.header.cameras, "it needs " + std::to_string(file.header.cameras) +
                                               " frames, got " + std::to_string(count));
     Stitch stitch = {};
-    for (int i = 0; i < count; ++i) stitch.frames[i] = picture_of(frames[i], file, i);
+    for (int i = 0; i < count; ++i) stitch.frames[i] = image_of(frames[i], file, i);
     stitch.table = {p->section<int>(file.starts),
                     p->section<int>(file.cameras),
                     p->section<float>(file.samples),
@@ -110,13 +111,13 @@ int pano_stitch(const pano_pipeline* p, const pano_frame* frames, int count, flo
 }
 
 int pano_labels(const pano_pipeline* p, const float* logits, unsigned char* labels, void* stream) {
-  return reporting("pano_labels", [&] {
+  return guarded("pano_labels", [&] {
     require(p && logits && labels, "an argument is null");
     const StitchFile& file = p->file;
     const StitchFile::Header& h = file.header;
-    const View own_columns = {
+    const View without_margin = {
         const_cast<float*>(logits) + h.margin, kFloat32, {0, file.pixels(), file.input_width(), 1}};
-    const Resize same_size = {own_columns, 1, h.classes, ResizeAxis(h.height, h.height, true),
+    const Resize same_size = {without_margin, 1, h.classes, ResizeAxis(h.height, h.height, true),
                               ResizeAxis(h.width, h.width, true)};
     const ByteLabels bytes = {labels, p->section<unsigned char>(file.labels),
                               p->section<unsigned char>(file.seen)};

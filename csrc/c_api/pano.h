@@ -2,7 +2,7 @@
  * labels. For C and C++ programs, with no Python or torch.
  *
  * Functions that return int give 0 on success, and otherwise leave a message for pano_error.
- * All pictures and tensors are in device memory. A pipeline may serve several threads at once. */
+ * All images and tensors are in device memory. A pipeline may serve several threads at once. */
 #ifndef PANO_H
 #define PANO_H
 

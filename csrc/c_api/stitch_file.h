@@ -13,8 +13,8 @@
 
 namespace pano {
 
-inline void require(bool condition, const std::string& fault) {
-  if (!condition) throw std::invalid_argument(fault);
+inline void require(bool condition, const std::string& error) {
+  if (!condition) throw std::invalid_argument(error);
 }
 
 class StitchFile {
@@ -40,7 +40,7 @@ class StitchFile {
     bytes.resize(length + 4);
     file.seekg(0).read(bytes.data(), bytes.size());
     require(file && at<uint32_t>(length) == checksum(length), "it is damaged; copy it again");
-    check_table();
+    check_lookup_table();
   }
 
   int input_width() const { return header.width + 2 * header.margin; }
@@ -48,7 +48,7 @@ class StitchFile {
   int frame_side(int camera, int axis) const { return at<int32_t>(sizes, 2 * camera + axis); }
 
  private:
-  static const int kLongestSide = 1 << 23;
+  static const int kMaxSide = 1 << 23;
 
   static bool within(Index value, Index low, Index high) { return low <= value && value <= high; }
   Index runs() const { return (pixels() + kRun - 1) / kRun; }
@@ -62,8 +62,8 @@ class StitchFile {
 
   size_t lay_out() {
     const Header& h = header;
-    require(within(h.cameras, 1, kMostCameras) && within(h.height, 1, kLongestSide) &&
-                within(h.width, 1, kLongestSide) && within(h.margin, 0, h.width) &&
+    require(within(h.cameras, 1, kMostCameras) && within(h.height, 1, kMaxSide) &&
+                within(h.width, 1, kMaxSide) && within(h.margin, 0, h.width) &&
                 within(h.classes, 1, 256) && h.entries >= 0 && (h.fields == 3 || h.fields == 5),
             "its header is damaged");
     sizes = sizeof header;
@@ -78,28 +78,28 @@ class StitchFile {
 
   // CRC-32, as zlib has it.
   uint32_t checksum(size_t length) const {
-    uint32_t table[256], sum = ~0u;
+    uint32_t table[256], crc = ~0u;
     for (uint32_t byte = 0; byte < 256; ++byte) {
       table[byte] = byte;
       for (int bit = 0; bit < 8; ++bit)
         table[byte] = table[byte] >> 1 ^ (table[byte] & 1 ? 0xedb88320 : 0);
     }
-    for (size_t i = 0; i < length; ++i) sum = table[(sum ^ bytes[i]) & 255] ^ sum >> 8;
-    return ~sum;
+    for (size_t i = 0; i < length; ++i) crc = table[(crc ^ bytes[i]) & 255] ^ crc >> 8;
+    return ~crc;
   }
 
   // The kernels trust these.
-  void check_table() const {
-    bool sound = at<int32_t>(starts) == 0 && at<int32_t>(starts, runs()) == header.entries;
+  void check_lookup_table() const {
+    bool valid = at<int32_t>(starts) == 0 && at<int32_t>(starts, runs()) == header.entries;
     for (Index run = 0; run < runs(); ++run)
-      sound &= at<int32_t>(starts, run) <= at<int32_t>(starts, run + 1);
+      valid &= at<int32_t>(starts, run) <= at<int32_t>(starts, run + 1);
     for (Index entry = 0; entry < header.entries; ++entry)
-      sound &= within(at<int32_t>(cameras, entry), 0, header.cameras - 1);
+      valid &= within(at<int32_t>(cameras, entry), 0, header.cameras - 1);
     for (int i = 0; i < 2 * header.cameras; ++i)
-      sound &= within(at<int32_t>(sizes, i), 1, kLongestSide);
+      valid &= within(at<int32_t>(sizes, i), 1, kMaxSide);
     for (Index i = 0; i < Index(header.entries) * header.fields * kRun; ++i)
-      sound &= std::fabs(at<float>(samples, i)) <= kLongestSide;
-    require(sound, "its table points outside the pictures");
+      valid &= std::fabs(at<float>(samples, i)) <= kMaxSide;
+    require(valid, "its lookup table points outside the images");
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace pano {
 
-// All tensors are contiguous. The tables are [batch, pixels, pixels].
+// All tensors are contiguous. The matrices are [batch, pixels, pixels].
 struct Lines {
   Index batch;
   int height, width;
@@ -30,7 +30,7 @@ struct Line {
     minor = flat ? down : across, minor_step = flat ? row_step : 1;
   }
 
-  // In whole numbers, so that both directions of a line meet the very same samples.
+  // In integers, so that both directions of a line meet the very same samples.
   PANO_INLINE LineSample at(int step) const {
     const int moved = step * minor, whole = (moved < 0 ? moved - length + 1 : moved) / length;
     const int rest = moved - whole * length, low = step * major_step + whole * minor_step;

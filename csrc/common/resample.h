@@ -1,4 +1,4 @@
-// Reading pictures at given places, for remap and stitching; ops/remap and ops/stitch define them.
+// Image sampling for remap and stitching; ops/remap and ops/stitch define them.
 #pragma once
 
 #include "common/bilinear.h"
@@ -31,8 +31,9 @@ struct RemapGradients {
 
 const int kRun = 32, kMostCameras = 32;
 
-// The output is cut into runs of kRun pixels, and each run has an entry for each camera that it
-// reads. An entry holds `fields` rows of kRun values; a pixel that skips the camera has weight 0.
+// The lookup table. The output is cut into runs of kRun pixels, and each run has an entry for each
+// camera that it reads. An entry holds `fields` rows of kRun values; a pixel that skips the camera
+// has weight 0.
 enum Field { kCentreX, kCentreY, kWeight, kBoxWidth, kBoxHeight };
 
 struct StitchTable {
@@ -54,22 +55,22 @@ struct Stitch {
   Index batch;
   int cameras, channels;
   const float* gains;   // [batch, cameras], or null
-  const float* affine;  // a factor for each channel, then a term for each; or null
+  const float* affine;  // a scale for each channel, then a bias for each; or null
 
   PANO_INLINE float gain(Index entry, int camera) const {
     return gains ? gains[entry * cameras + camera] : 1;
   }
 };
 
-// The four pixels around a place.
+// The four pixels around a position.
 template <class Lanes>
 struct Around {
   typedef typename Lanes::Float Float;
   Neighbours<Lanes> y, x;
 
-  PANO_INLINE Around(Float at_x, Float at_y, const Picture& picture, bool wrap)
-      : y(neighbours<Lanes>(typename Lanes::Int(), at_y, picture.height, false)),
-        x(neighbours<Lanes>(typename Lanes::Int(), at_x, picture.width, wrap)) {}
+  PANO_INLINE Around(Float at_x, Float at_y, const Picture& image, bool wrap)
+      : y(neighbours<Lanes>(typename Lanes::Int(), at_y, image.height, false)),
+        x(neighbours<Lanes>(typename Lanes::Int(), at_x, image.width, wrap)) {}
 
   PANO_INLINE typename Lanes::Int row(int corner) const { return corner / 2 ? y.high : y.low; }
   PANO_INLINE typename Lanes::Int column(int corner) const { return corner % 2 ? x.high : x.low; }
@@ -85,14 +86,14 @@ struct Around {
     return interpolate(corners, y.fraction, x.fraction);
   }
 
-  // What those corners add. Whole numbers cannot show a NaN place, so it counts as outside there.
-  PANO_INLINE Float filling(float fill, bool whole_numbers) const {
+  // What those corners add. With an integer output, a NaN position counts as outside.
+  PANO_INLINE Float filling(float fill, bool integer_output) const {
     const Float share = outside().value;
-    if (whole_numbers) return (share == share ? share : Float() + 1.0f) * fill;
+    if (integer_output) return (share == share ? share : Float() + 1.0f) * fill;
     return share > 0.0f ? share * fill : share;
   }
 
-  // Makes corner 0 the nearest pixel. Halves go up.
+  // Makes corner 0 the nearest pixel. Halves round up.
   PANO_INLINE void move_to_nearest() {
     y.low_inside = y.fraction >= 0.5f ? y.high_inside : y.low_inside;
     x.low_inside = x.fraction >= 0.5f ? x.high_inside : x.low_inside;
@@ -101,7 +102,7 @@ struct Around {
   }
 };
 
-// A fill that is not finite has no slope.
+// A fill that is not finite has no derivative.
 PANO_INLINE float fill_for_slopes(float fill) { return fill - fill == 0 ? fill : 0; }
 
 // The pixels that one side of a box covers: `count` of them, from `first`.
@@ -126,7 +127,7 @@ struct Span {
   }
 };
 
-// One pixel's part of a table entry. `Lane` is a Lanes of one float.
+// One pixel's box filter in a lookup table entry. `Lane` is a Lanes of one float.
 template <class Lane>
 struct Box {
   float x, y, weight, width, height;
@@ -144,16 +145,15 @@ struct Box {
 
   // Calls visit(row, column, weight) for each pixel under the box.
   template <class Visit>
-  PANO_INLINE void for_each_pixel(const Picture& picture, bool wrap, float gain,
-                                  Visit visit) const {
+  PANO_INLINE void for_each_pixel(const Picture& image, bool wrap, float gain, Visit visit) const {
     const Span<Lane> down(y, height), across(x, width);
     const float scale = gain * weight / (width * height);
     for (int i = 0; i < down.count; ++i) {
-      const int row = within(down.first + i, picture.height);
+      const int row = within(down.first + i, image.height);
       const float row_weight = scale * down.share(i);
       for (int j = 0; j < across.count; ++j) {
         const int column = across.first + j;
-        visit(row, wrap ? Lane::modulo(column, picture.width) : within(column, picture.width),
+        visit(row, wrap ? Lane::modulo(column, image.width) : within(column, image.width),
               row_weight * across.share(j));
       }
     }

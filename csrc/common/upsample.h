@@ -60,7 +60,7 @@ struct Resize {
   }
 };
 
-// Labels and `log_sums` are contiguous maps of the output's size. `weights` may be null.
+// Labels and `log_sums` are contiguous tensors of the output's size. `weights` may be null.
 struct LossTensors {
   const Index* labels;
   const float* weights;

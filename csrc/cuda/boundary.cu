@@ -5,21 +5,21 @@ namespace pano {
 namespace cuda {
 namespace {
 
-void launch_lines(const char* name, void (*kernel)(LineWork), const Lines& lines, float* map,
+void launch_lines(const char* name, void (*kernel)(LineParams), const Lines& lines, float* boundary,
                   Queue queue) {
   const Index pixels = Index(lines.height) * lines.width;
-  const LineWork work = {lines, unsigned(blocks_of(pixels, kThreads)), map};
-  launch(name, kernel, lines.batch * pixels * work.strips, work, queue);
+  const LineParams params = {lines, unsigned(ceil_div(pixels, kThreads)), boundary};
+  launch(name, kernel, lines.batch * pixels * params.strips, params, queue);
 }
 
 }  // namespace
 
-void boundary_forward(const Lines& lines, Address<float> map, Queue queue) {
-  launch_lines("boundary", boundary_kernel, lines, map.data, queue);
+void boundary_forward(const Lines& lines, Address<float> boundary, Queue queue) {
+  launch_lines("boundary", boundary_kernel, lines, boundary.data, queue);
 }
 
-void boundary_backward(const Lines& lines, Address<float> sums, Queue queue) {
-  launch_lines("boundary_scatter", boundary_scatter_kernel, lines, sums.data, queue);
+void boundary_backward(const Lines& lines, Address<float> partials, Queue queue) {
+  launch_lines("boundary_scatter", boundary_scatter_kernel, lines, partials.data, queue);
 }
 
 }  // namespace cuda

@@ -7,13 +7,14 @@ namespace cuda {
 
 void copy_channels(const ChannelCopy& copy, Queue queue) {
   const int channels = copy.runs * copy.target_run;
-  CopyWork work = {copy, 0, 0, 0};
-  const int most_bits = copy.pixels <= 32 ? 6 : 5;
-  while (work.channel_bits < most_bits && 1 << work.channel_bits < channels) ++work.channel_bits;
-  work.channel_tiles = int(blocks_of(channels, 1 << work.channel_bits));
-  work.pixel_tiles = unsigned(blocks_of(copy.pixels, 1 << (kCopyTileBits - work.channel_bits)));
-  launch("copy_channels", copy_channels_kernel, copy.batch * work.pixel_tiles * work.channel_tiles,
-         work, queue);
+  CopyParams params = {copy, 0, 0, 0};
+  const int max_bits = copy.pixels <= 32 ? 6 : 5;
+  while (params.channel_bits < max_bits && 1 << params.channel_bits < channels)
+    ++params.channel_bits;
+  params.channel_tiles = int(ceil_div(channels, 1 << params.channel_bits));
+  params.pixel_tiles = unsigned(ceil_div(copy.pixels, 1 << (kCopyTileBits - params.channel_bits)));
+  launch("copy_channels", copy_channels_kernel,
+         copy.batch * params.pixel_tiles * params.channel_tiles, params, queue);
 }
 
 }  // namespace cuda

@@ -1,4 +1,4 @@
-// A copy between memory formats. A block turns a tile around in shared memory, so that both its
+// A copy between memory formats. A block transposes a tile in shared memory, so that both its
 // reads and its writes coalesce; it is bound by memory bandwidth.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace cuda {
 
 const int kCopyRounds = 8, kCopyTileBits = 11;  // A tile is kCopyRounds * kThreads values.
 
-struct CopyWork {
+struct CopyParams {
   ChannelCopy copy;
   int channel_bits;  // a tile has 2^channel_bits channels, at most 64
   int channel_tiles;
@@ -22,45 +22,46 @@ struct CopyElement {
   Index pixel;
 };
 
-PANO_INLINE CopyElement copy_element(const CopyWork& work, int round, const View& view) {
-  const int order = round * kThreads + threadIdx.x, pixel_bits = kCopyTileBits - work.channel_bits;
+PANO_INLINE CopyElement copy_element(const CopyParams& params, int round, const View& view) {
+  const int order = round * kThreads + threadIdx.x,
+            pixel_bits = kCopyTileBits - params.channel_bits;
   const bool planar = view.stride[1] != 1;
-  const int channel = planar ? order >> pixel_bits : order & ((1 << work.channel_bits) - 1);
-  const int pixel = planar ? order & ((1 << pixel_bits) - 1) : order >> work.channel_bits;
-  const int place = (pixel << work.channel_bits) + channel;
-  const unsigned tile = blockIdx.x / work.channel_tiles;
-  const CopyElement element = {place + place / 32,
-                               int(blockIdx.x % work.channel_tiles << work.channel_bits) + channel,
-                               (Index(tile % work.pixel_tiles) << pixel_bits) + pixel};
+  const int channel = planar ? order >> pixel_bits : order & ((1 << params.channel_bits) - 1);
+  const int pixel = planar ? order & ((1 << pixel_bits) - 1) : order >> params.channel_bits;
+  const int index = (pixel << params.channel_bits) + channel;
+  const unsigned tile = blockIdx.x / params.channel_tiles;
+  const CopyElement element = {
+      index + index / 32, int(blockIdx.x % params.channel_tiles << params.channel_bits) + channel,
+      (Index(tile % params.pixel_tiles) << pixel_bits) + pixel};
   return element;
 }
 
 // The views are [batch, channels, pixels].
-__global__ void __launch_bounds__(kThreads) copy_channels_kernel(CopyWork work) {
+__global__ void __launch_bounds__(kThreads) copy_channels_kernel(CopyParams params) {
   __shared__ float tile[kCopyRounds * kThreads / 32 * 33];
-  const ChannelCopy& copy = work.copy;
-  const Index entry = blockIdx.x / work.channel_tiles / work.pixel_tiles;
+  const ChannelCopy& copy = params.copy;
+  const Index entry = blockIdx.x / params.channel_tiles / params.pixel_tiles;
   const int channels = copy.runs * copy.target_run;
-  Index places[kCopyRounds];
-  bool wanted[kCopyRounds];
+  Index indices[kCopyRounds];
+  bool predicates[kCopyRounds];
   float values[kCopyRounds];
 #pragma unroll
   for (int i = 0; i < kCopyRounds; ++i) {
-    const CopyElement e = copy_element(work, i, copy.source);
+    const CopyElement e = copy_element(params, i, copy.source);
     const bool resized = copy.runs > 1 && copy.source_run != copy.target_run;
     const int run = resized ? e.channel / copy.target_run : 0;
     const int lane = e.channel - run * copy.target_run;
-    wanted[i] = e.pixel < copy.pixels && e.channel < channels &&
-                lane < (resized ? 1 : copy.runs) * copy.source_run;
-    places[i] = copy.source.at(entry, run * copy.source_run + lane, e.pixel, 0);
+    predicates[i] = e.pixel < copy.pixels && e.channel < channels &&
+                    lane < (resized ? 1 : copy.runs) * copy.source_run;
+    indices[i] = copy.source.at(entry, run * copy.source_run + lane, e.pixel, 0);
   }
-  load<kCopyRounds>(copy.source, places, wanted, values);
+  load<kCopyRounds>(copy.source, indices, predicates, values);
 #pragma unroll
-  for (int i = 0; i < kCopyRounds; ++i) tile[copy_element(work, i, copy.source).id] = values[i];
+  for (int i = 0; i < kCopyRounds; ++i) tile[copy_element(params, i, copy.source).id] = values[i];
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kCopyRounds; ++i) {
-    const CopyElement e = copy_element(work, i, copy.target);
+    const CopyElement e = copy_element(params, i, copy.target);
     if (e.pixel < copy.pixels && e.channel < channels) {
       store(copy.target, copy.target.at(entry, e.channel, e.pixel, 0), tile[e.id]);
     }

@@ -33,7 +33,7 @@ void launch(const char* name, void (*kernel)(Arguments), Index blocks, Arguments
         name);
 }
 
-inline Index blocks_of(Index size, Index block) { return (size + block - 1) / block; }
+inline Index ceil_div(Index size, Index block) { return (size + block - 1) / block; }
 
 }  // namespace cuda
 }  // namespace pano

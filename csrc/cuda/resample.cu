@@ -14,40 +14,41 @@ namespace {
 PixelGrid grid_for(const View& output, Index pixels, int channels) {
   PixelGrid grid = {};
   while (output.stride[1] == 1 && grid.spread_bits < 5 &&
-         kChannelsAtOnce << grid.spread_bits < channels) {
+         kChannelsPerThread << grid.spread_bits < channels) {
     ++grid.spread_bits;
   }
-  grid.strips = unsigned(blocks_of(pixels << grid.spread_bits, kThreads));
+  grid.strips = unsigned(ceil_div(pixels << grid.spread_bits, kThreads));
   return grid;
 }
 
-void launch_stitch(const char* name, void (*kernel)(StitchWork), const Stitch& stitch,
+void launch_stitch(const char* name, void (*kernel)(StitchParams), const Stitch& stitch,
                    const View& output, Index unseen, Queue queue) {
-  const StitchWork work = {stitch, grid_for(output, stitch.table.pixels, stitch.channels), output,
-                           unseen};
-  launch(name, kernel, stitch.batch * work.grid.strips, work, queue);
+  const StitchParams params = {stitch, grid_for(output, stitch.table.pixels, stitch.channels),
+                               output, unseen};
+  launch(name, kernel, stitch.batch * params.grid.strips, params, queue);
 }
 
 }  // namespace
 
 void remap_forward(const Remap& r, const View& output, Queue queue) {
-  const RemapWork work = {r, grid_for(output, r.pixels, r.channels), output, RemapGradients()};
+  const RemapParams params = {r, grid_for(output, r.pixels, r.channels), output, RemapGradients()};
   const DType dtype = output.dtype;
   launch("remap",
          r.nearest         ? PANO_FOR_SIZE(remap_nearest_kernel, dtype)
          : dtype == kUInt8 ? remap_bilinear_kernel<unsigned char>
                            : PANO_FOR_DTYPE(remap_bilinear_kernel, dtype),
-         r.batch * work.grid.strips, work, queue);
+         r.batch * params.grid.strips, params, queue);
 }
 
-void remap_backward(const Remap& r, const View& upstream, const RemapGradients& gradients,
+void remap_backward(const Remap& r, const View& grad_output, const RemapGradients& gradients,
                     Queue queue) {
-  const RemapWork work = {r, grid_for(upstream, r.pixels, r.channels), upstream, gradients};
+  const RemapParams params = {r, grid_for(grad_output, r.pixels, r.channels), grad_output,
+                              gradients};
   if (gradients.image.data)
-    launch("remap_scatter", remap_scatter_kernel, r.batch * work.grid.strips, work, queue);
+    launch("remap_scatter", remap_scatter_kernel, r.batch * params.grid.strips, params, queue);
   if (gradients.coords) {
-    launch("remap_slopes", remap_slopes_kernel, (r.coords_step ? r.batch : 1) * work.grid.strips,
-           work, queue);
+    launch("remap_coords_gradient", remap_coords_gradient_kernel,
+           (r.coords_step ? r.batch : 1) * params.grid.strips, params, queue);
   }
 }
 
@@ -61,8 +62,8 @@ void stitch_forward(const Stitch& stitch, const View& output, Queue queue) {
                 stitch, output, 0, queue);
 }
 
-void stitch_backward(const Stitch& stitch, const View& upstream, Queue queue) {
-  launch_stitch("stitch_scatter", stitch_scatter_kernel, stitch, upstream, 0, queue);
+void stitch_backward(const Stitch& stitch, const View& grad_output, Queue queue) {
+  launch_stitch("stitch_scatter", stitch_scatter_kernel, stitch, grad_output, 0, queue);
 }
 
 void stitch_labels(const Stitch& stitch, Index unseen, const View& output, Queue queue) {

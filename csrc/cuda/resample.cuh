@@ -1,8 +1,9 @@
 // remap and stitching, which are bound by loads through the read-only cache.
 //
-// A thread owns four channels of an output pixel at a time. A picture with many interleaved
-// channels gives each pixel several threads, so that a warp reads whole lines. Otherwise a warp is
-// one run of the stitch table: its reads of the table coalesce, and it agrees on the cameras.
+// A thread owns four channels of an output pixel at a time. An image with many interleaved
+// channels gives each pixel several threads, so that a warp reads whole cache lines. Otherwise a
+// warp is one run of the lookup table: its reads of the table coalesce, and it does not diverge
+// over cameras.
 #pragma once
 
 #include "common/resample.h"
@@ -11,21 +12,21 @@
 namespace pano {
 namespace cuda {
 
-const int kChannelsAtOnce = 4;
+const int kChannelsPerThread = 4;
 
 struct PixelGrid {
   unsigned strips;  // blocks for each entry of the batch
   int spread_bits;  // a pixel has 1 << spread_bits threads
 };
 
-struct RemapWork {
+struct RemapParams {
   Remap remap;
   PixelGrid grid;
   View output;  // or its gradient
   RemapGradients gradients;
 };
 
-struct StitchWork {
+struct StitchParams {
   Stitch stitch;
   PixelGrid grid;
   View output;  // or its gradient
@@ -40,14 +41,14 @@ struct PixelThread {
       : entry(blockIdx.x / grid.strips),
         pixel((Index(blockIdx.x % grid.strips) * kThreads + threadIdx.x) >> grid.spread_bits),
         spread(1 << grid.spread_bits),
-        first_channel((threadIdx.x & (spread - 1)) * kChannelsAtOnce),
-        channel_step(spread * kChannelsAtOnce) {}
+        first_channel((threadIdx.x & (spread - 1)) * kChannelsPerThread),
+        channel_step(spread * kChannelsPerThread) {}
 
   // Calls visit(i, channel) for the channels from `first` that exist.
   template <class Visit>
   static PANO_INLINE void for_each_from(int first, int channels, Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kChannelsAtOnce; ++i) {
+    for (int i = 0; i < kChannelsPerThread; ++i) {
       if (first + i < channels) visit(i, first + i);
     }
   }
@@ -65,15 +66,15 @@ struct Corners : Around<Single> {
       : Around<Single>(r.coords[entry * r.coords_step + 2 * pixel],
                        r.coords[entry * r.coords_step + 2 * pixel + 1], r.image, r.wrap) {}
 
-  PANO_INLINE Index place(const View& view, Index entry, int corner) const {
+  PANO_INLINE Index index(const View& view, Index entry, int corner) const {
     return inside(corner) ? view.at(entry, 0, row(corner), column(corner)) : 0;
   }
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) remap_bilinear_kernel(RemapWork work) {
-  const Remap& r = work.remap;
-  const PixelThread t(work.grid);
+__global__ void __launch_bounds__(kThreads) remap_bilinear_kernel(RemapParams params) {
+  const Remap& r = params.remap;
+  const PixelThread t(params.grid);
   if (t.pixel >= r.pixels) return;
   const Corners at(r, t.entry, t.pixel);
   const float filling = at.filling(r.fill, sizeof(T) == 1);
@@ -82,12 +83,12 @@ __global__ void __launch_bounds__(kThreads) remap_bilinear_kernel(RemapWork work
   const T* corners[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    corners[i] = static_cast<const T*>(r.image.view.data) + at.place(r.image.view, t.entry, i);
+    corners[i] = static_cast<const T*>(r.image.view.data) + at.index(r.image.view, t.entry, i);
     if (!at.inside(i)) weights[i] = 0;
   }
   for (int first = t.first_channel; first < r.channels; first += t.channel_step) {
     // All loads come before the first store, which might alias them.
-    float values[kChannelsAtOnce];
+    float values[kChannelsPerThread];
     t.for_each_from(first, r.channels, [&](int k, int c) {
       values[k] = filling;
 #pragma unroll
@@ -96,30 +97,31 @@ __global__ void __launch_bounds__(kThreads) remap_bilinear_kernel(RemapWork work
             weights[i] * gather<1>(corners[i] + c * r.image.view.stride[1], at.inside(i)).lane[0];
     });
     t.for_each_from(first, r.channels, [&](int k, int c) {
-      narrow(static_cast<T*>(work.output.data) + work.output.at(t.entry, c, t.pixel, 0), values[k]);
+      from_float(static_cast<T*>(params.output.data) + params.output.at(t.entry, c, t.pixel, 0),
+                 values[k]);
     });
   }
 }
 
 // T is any type of the right size.
 template <class T>
-__global__ void __launch_bounds__(kThreads) remap_nearest_kernel(RemapWork work) {
-  const Remap& r = work.remap;
-  const PixelThread t(work.grid);
+__global__ void __launch_bounds__(kThreads) remap_nearest_kernel(RemapParams params) {
+  const Remap& r = params.remap;
+  const PixelThread t(params.grid);
   if (t.pixel >= r.pixels) return;
   Corners at(r, t.entry, t.pixel);
   at.move_to_nearest();
-  const T* source = static_cast<const T*>(r.image.view.data) + at.place(r.image.view, t.entry, 0);
+  const T* source = static_cast<const T*>(r.image.view.data) + at.index(r.image.view, t.entry, 0);
   t.for_each_channel(r.channels, [&](int c) {
-    static_cast<T*>(work.output.data)[work.output.at(t.entry, c, t.pixel, 0)] =
+    static_cast<T*>(params.output.data)[params.output.at(t.entry, c, t.pixel, 0)] =
         at.inside(0) ? __ldg(source + c * r.image.view.stride[1]) : T(r.fill_bits);
   });
 }
 
 // Adds to the image's gradient, which starts at zero.
-__global__ void __launch_bounds__(kThreads) remap_scatter_kernel(RemapWork work) {
-  const Remap& r = work.remap;
-  const PixelThread t(work.grid);
+__global__ void __launch_bounds__(kThreads) remap_scatter_kernel(RemapParams params) {
+  const Remap& r = params.remap;
+  const PixelThread t(params.grid);
   if (t.pixel >= r.pixels) return;
   Corners at(r, t.entry, t.pixel);
   float weights[4] = {1};
@@ -128,23 +130,23 @@ __global__ void __launch_bounds__(kThreads) remap_scatter_kernel(RemapWork work)
   } else {
     corner_weights(at.y.fraction, at.x.fraction, 1.0f, weights);
   }
-  const View& gradient = work.gradients.image;
+  const View& gradient = params.gradients.image;
   t.for_each_channel(r.channels, [&](int c) {
-    const float given =
-        __ldg(static_cast<const float*>(work.output.data) + work.output.at(t.entry, c, t.pixel, 0));
+    const float grad = __ldg(static_cast<const float*>(params.output.data) +
+                             params.output.at(t.entry, c, t.pixel, 0));
     float* plane = static_cast<float*>(gradient.data) + c * gradient.stride[1];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (at.inside(i) && !(r.nearest && i))
-        atomicAdd(plane + at.place(gradient, t.entry, i), weights[i] * given);
+        atomicAdd(plane + at.index(gradient, t.entry, i), weights[i] * grad);
     }
   });
 }
 
 // Entries that share their coordinates add up in one thread.
-__global__ void __launch_bounds__(kThreads) remap_slopes_kernel(RemapWork work) {
-  const Remap& r = work.remap;
-  const PixelThread t(work.grid);
+__global__ void __launch_bounds__(kThreads) remap_coords_gradient_kernel(RemapParams params) {
+  const Remap& r = params.remap;
+  const PixelThread t(params.grid);
   const Index end = t.pixel >= r.pixels ? 0 : r.coords_step ? t.entry + 1 : r.batch;
   const float fill = fill_for_slopes(r.fill);
   float along_x = 0, along_y = 0;
@@ -156,17 +158,17 @@ __global__ void __launch_bounds__(kThreads) remap_slopes_kernel(RemapWork work) 
       float corners[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        corners[i] = at.inside(i) ? __ldg(plane + at.place(r.image.view, entry, i)) : fill;
+        corners[i] = at.inside(i) ? __ldg(plane + at.index(r.image.view, entry, i)) : fill;
       const Interpolated<float> slopes = interpolate(corners, at.y.fraction, at.x.fraction);
-      const float given =
-          __ldg(static_cast<const float*>(work.output.data) + work.output.at(entry, c, t.pixel, 0));
-      along_x += given * slopes.along_x;
-      along_y += given * slopes.along_y;
+      const float grad = __ldg(static_cast<const float*>(params.output.data) +
+                               params.output.at(entry, c, t.pixel, 0));
+      along_x += grad * slopes.along_x;
+      along_y += grad * slopes.along_y;
     });
   }
-  along_x = sum_across(along_x, t.spread), along_y = sum_across(along_y, t.spread);
+  along_x = warp_reduce_sum(along_x, t.spread), along_y = warp_reduce_sum(along_y, t.spread);
   if (end && t.first_channel == 0) {
-    float* target = work.gradients.coords + t.entry * r.coords_step + 2 * t.pixel;
+    float* target = params.gradients.coords + t.entry * r.coords_step + 2 * t.pixel;
     target[0] = along_x, target[1] = along_y;
   }
 }
@@ -189,61 +191,62 @@ PANO_INLINE void for_each_source(const Stitch& s, const PixelThread& t, Visit vi
 }
 
 template <class T, class Result>
-__global__ void __launch_bounds__(kThreads) stitch_kernel(StitchWork work) {
-  const Stitch& s = work.stitch;
-  const PixelThread t(work.grid);
+__global__ void __launch_bounds__(kThreads) stitch_kernel(StitchParams params) {
+  const Stitch& s = params.stitch;
+  const PixelThread t(params.grid);
   if (t.pixel >= s.table.pixels) return;
   for (int first = t.first_channel; first < s.channels; first += t.channel_step) {
-    float sums[kChannelsAtOnce] = {};
+    float acc[kChannelsPerThread] = {};
     for_each_source<const T>(s, t, [&](const T* pixel, Index step, float weight) {
       t.for_each_from(first, s.channels, [&](int k, int c) {
-        sums[k] += weight * gather<1>(pixel + c * step, true).lane[0];
+        acc[k] += weight * gather<1>(pixel + c * step, true).lane[0];
       });
     });
     t.for_each_from(first, s.channels, [&](int k, int c) {
-      narrow(static_cast<Result*>(work.output.data) + work.output.at(t.entry, c, t.pixel, 0),
-             s.affine ? sums[k] * s.affine[c] + s.affine[s.channels + c] : sums[k]);
+      from_float(
+          static_cast<Result*>(params.output.data) + params.output.at(t.entry, c, t.pixel, 0),
+          s.affine ? acc[k] * s.affine[c] + s.affine[s.channels + c] : acc[k]);
     });
   }
 }
 
 // The frames are gradients that start at zero.
-__global__ void __launch_bounds__(kThreads) stitch_scatter_kernel(StitchWork work) {
-  const Stitch& s = work.stitch;
-  const PixelThread t(work.grid);
+__global__ void __launch_bounds__(kThreads) stitch_scatter_kernel(StitchParams params) {
+  const Stitch& s = params.stitch;
+  const PixelThread t(params.grid);
   if (t.pixel >= s.table.pixels) return;
   for (int first = t.first_channel; first < s.channels; first += t.channel_step) {
-    float given[kChannelsAtOnce] = {};
+    float grad[kChannelsPerThread] = {};
     t.for_each_from(first, s.channels, [&](int k, int c) {
-      given[k] =
-          static_cast<const float*>(work.output.data)[work.output.at(t.entry, c, t.pixel, 0)];
+      grad[k] =
+          static_cast<const float*>(params.output.data)[params.output.at(t.entry, c, t.pixel, 0)];
     });
     for_each_source<float>(s, t, [&](float* pixel, Index step, float weight) {
       t.for_each_from(first, s.channels,
-                      [&](int k, int c) { atomicAdd(pixel + c * step, weight * given[k]); });
+                      [&](int k, int c) { atomicAdd(pixel + c * step, weight * grad[k]); });
     });
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) stitch_labels_kernel(StitchWork work) {
-  const Stitch& s = work.stitch;
-  const PixelThread t(work.grid);
+__global__ void __launch_bounds__(kThreads) stitch_labels_kernel(StitchParams params) {
+  const Stitch& s = params.stitch;
+  const PixelThread t(params.grid);
   if (t.pixel >= s.table.pixels) return;
-  T label = T(work.unseen);
-  float heaviest = 0;
+  T label = T(params.unseen);
+  float max_weight = 0;
   const int* starts = s.table.starts + t.pixel / kRun;
   for (int item = starts[0], end = starts[1]; item < end; ++item) {
     const Box<Single> box(s.table, item, int(t.pixel % kRun));
-    const Picture map = s.frames[s.table.cameras[item]];
-    Around<Single> at(box.x, box.y, map, s.table.wrap);
+    const Picture labels = s.frames[s.table.cameras[item]];
+    Around<Single> at(box.x, box.y, labels, s.table.wrap);
     at.move_to_nearest();
-    if (box.weight <= heaviest || !at.inside(0)) continue;
-    heaviest = box.weight;
-    label =
-        __ldg(static_cast<const T*>(map.view.data) + map.view.at(t.entry, 0, at.y.low, at.x.low));
+    if (box.weight <= max_weight || !at.inside(0)) continue;
+    max_weight = box.weight;
+    label = __ldg(static_cast<const T*>(labels.view.data) +
+                  labels.view.at(t.entry, 0, at.y.low, at.x.low));
   }
-  static_cast<T*>(work.output.data)[work.output.at(t.entry, 0, t.pixel, 0)] = label;
+  static_cast<T*>(params.output.data)[params.output.at(t.entry, 0, t.pixel, 0)] = label;
 }
 
 }  // namespace cuda

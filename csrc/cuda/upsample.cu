@@ -8,23 +8,23 @@ namespace pano {
 namespace cuda {
 namespace {
 
-UpsampleWork work_for(const Resize& resize, Index threads_a_row) {
-  UpsampleWork work = {};
-  work.resize = resize;
-  work.strips = unsigned(blocks_of(threads_a_row, kThreads));
-  return work;
+UpsampleParams params_for(const Resize& resize, Index threads_a_row) {
+  UpsampleParams params = {};
+  params.resize = resize;
+  params.strips = unsigned(ceil_div(threads_a_row, kThreads));
+  return params;
 }
 
-Index blocks(const UpsampleWork& work) {
-  return work.resize.batch * work.resize.y.source * work.strips;
+Index blocks(const UpsampleParams& params) {
+  return params.resize.batch * params.resize.y.source * params.strips;
 }
 
 void launch_argmax(const Resize& resize, Index* classes, const ByteLabels& bytes, Queue queue) {
-  UpsampleWork work = work_for(resize, resize.x.target);
-  work.classes = classes;
-  work.bytes = bytes;
+  UpsampleParams params = params_for(resize, resize.x.target);
+  params.classes = classes;
+  params.bytes = bytes;
   launch("upsample_argmax", PANO_FOR_DTYPE(upsample_argmax_kernel, resize.logits.dtype),
-         blocks(work), work, queue);
+         blocks(params), params, queue);
 }
 
 }  // namespace
@@ -37,24 +37,24 @@ void upsample_labels(const Resize& resize, const ByteLabels& labels, Queue queue
   launch_argmax(resize, nullptr, labels, queue);
 }
 
-void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float> sums,
+void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float> partials,
                    Queue queue) {
-  UpsampleWork work = work_for(resize, resize.x.target);
-  work.loss = loss;
-  work.sums = sums.data;
-  launch("upsample_loss", PANO_FOR_DTYPE(upsample_loss_kernel, resize.logits.dtype), blocks(work),
-         work, queue);
+  UpsampleParams params = params_for(resize, resize.x.target);
+  params.loss = loss;
+  params.partials = partials.data;
+  launch("upsample_loss", PANO_FOR_DTYPE(upsample_loss_kernel, resize.logits.dtype), blocks(params),
+         params, queue);
 }
 
-void upsample_loss_backward(const Resize& resize, const LossTensors& loss, Address<float> factor,
+void upsample_loss_backward(const Resize& resize, const LossTensors& loss, Address<float> scale,
                             const View& gradient, Queue queue) {
-  UpsampleWork work = work_for(resize, 4 * resize.x.source);
-  work.loss = loss;
-  work.factor = factor.data;
-  work.gradient = gradient;
+  UpsampleParams params = params_for(resize, 4 * resize.x.source);
+  params.loss = loss;
+  params.scale = scale.data;
+  params.gradient = gradient;
   launch("upsample_loss_backward",
          PANO_FOR_DTYPE(upsample_loss_backward_kernel, resize.logits.dtype),
-         blocks(work) * blocks_of(resize.classes, kClassesAtOnce), work, queue);
+         blocks(params) * ceil_div(resize.classes, kClassesPerThread), params, queue);
 }
 
 }  // namespace cuda

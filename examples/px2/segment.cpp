@@ -19,8 +19,8 @@ namespace {
 
 const int kDevice = 0;  // The discrete GPU; the integrated one is 1.
 
-void require(bool condition, const std::string& fault) {
-  if (!condition) throw std::runtime_error(fault);
+void require(bool condition, const std::string& error) {
+  if (!condition) throw std::runtime_error(error);
 }
 
 void check(int status) { require(status == 0, status ? pano_error() : ""); }
@@ -33,8 +33,8 @@ std::shared_ptr<void> on_device(size_t bytes) {
 }
 
 template <class T>
-std::shared_ptr<T> owned(T* object, const std::string& fault) {
-  require(object, fault);
+std::shared_ptr<T> owned(T* object, const std::string& error) {
+  require(object, error);
   return std::shared_ptr<T>(object, [](T* each) { each->destroy(); });
 }
 
@@ -52,16 +52,16 @@ std::string rest_of(std::istream& file) {
 std::shared_ptr<void> upload_ppm(const std::string& path, pano_frame& frame) {
   std::ifstream file(path, std::ios::binary);
   std::string magic;
-  int white = 0;
+  int max_value = 0;
   file >> magic;
-  for (int* number : {&frame.width, &frame.height, &white}) {
+  for (int* number : {&frame.width, &frame.height, &max_value}) {
     while ((file >> std::ws).peek() == '#') file.ignore(std::numeric_limits<int>::max(), '\n');
     file >> *number;
   }
   const std::string pixels = rest_of(file.ignore(1));
   frame.row_bytes = 3 * size_t(frame.width);
-  require(magic == "P6" && white == 255 && pixels.size() == frame.row_bytes * frame.height,
-          path + " is not a whole 8-bit binary PPM file");
+  require(magic == "P6" && max_value == 255 && pixels.size() == frame.row_bytes * frame.height,
+          path + " is not a complete 8-bit binary PPM file");
   const std::shared_ptr<void> memory = on_device(pixels.size());
   check(cudaMemcpy(memory.get(), pixels.data(), pixels.size(), cudaMemcpyHostToDevice));
   frame.pixels = memory.get();
@@ -69,10 +69,10 @@ std::shared_ptr<void> upload_ppm(const std::string& path, pano_frame& frame) {
   return memory;
 }
 
-void segment(const char* table, const std::string& plan_path,
+void segment(const char* stitch_path, const std::string& plan_path,
              const std::vector<std::string>& paths) {
   pano_pipeline* opened = nullptr;
-  check(pano_open(table, kDevice, &opened));
+  check(pano_open(stitch_path, kDevice, &opened));
   const std::shared_ptr<pano_pipeline> pipeline(opened, pano_close);
   const pano_sizes sizes = pano_get_sizes(opened);
 
@@ -91,7 +91,7 @@ void segment(const char* table, const std::string& plan_path,
     require(engine->getNbBindings() == 2 && index >= 0, plan_path + " is not from pano export");
     const nvinfer1::Dims shape = engine->getBindingDimensions(index);
     require(shape.d[0] == channels && shape.d[1] == sizes.height && shape.d[2] == sizes.input_width,
-            plan_path + " and " + table + " come from different exports");
+            plan_path + " and " + stitch_path + " come from different exports");
     const auto memory = on_device(sizeof(float) * channels * sizes.height * sizes.input_width);
     bindings[index] = memory.get();
     return memory;
@@ -101,8 +101,8 @@ void segment(const char* table, const std::string& plan_path,
   const auto labels = on_device(result.size());
 
   std::vector<pano_frame> frames(paths.size());
-  std::vector<std::shared_ptr<void>> pictures;
-  for (size_t i = 0; i < paths.size(); ++i) pictures.push_back(upload_ppm(paths[i], frames[i]));
+  std::vector<std::shared_ptr<void>> images;
+  for (size_t i = 0; i < paths.size(); ++i) images.push_back(upload_ppm(paths[i], frames[i]));
 
   // A vehicle repeats these three steps, on one stream, for each instant.
   const cudaStream_t stream = nullptr;
@@ -119,10 +119,10 @@ void segment(const char* table, const std::string& plan_path,
 
 }  // namespace
 
-int main(int count, char** words) {
+int main(int count, char** arguments) {
   try {
     require(count > 3, "usage: segment MODEL.stitch MODEL.engine FRAME.ppm... > LABELS.pgm");
-    segment(words[1], words[2], std::vector<std::string>(words + 3, words + count));
+    segment(arguments[1], arguments[2], std::vector<std::string>(arguments + 3, arguments + count));
   } catch (const std::exception& error) {
     std::cerr << "segment: " << error.what() << '\n';
     return 1;

@@ -188,10 +188,8 @@ class Panoramic(_Augmentation):
         )
         radius, up = panorama.radius_and_height(level)
         forward, right = radius * azimuth.cos(), radius * azimuth.sin()
-        depth, down = (
-            forward * pitch.cos() + up * pitch.sin(),
-            forward * pitch.sin() - up * pitch.cos(),
-        )
+        depth = forward * pitch.cos() + up * pitch.sin()
+        down = forward * pitch.sin() - up * pitch.cos()
         valid = (depth > 0) & (radius >= 0) & (azimuth.abs() <= math.pi)
         scale = torch.where(valid, focal / depth, math.nan)
         x, y = (

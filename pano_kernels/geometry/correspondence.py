@@ -15,7 +15,7 @@ from pano_kernels.geometry.rig import Rig
 
 _CHUNK = 2**16  # pixels that are traced together, in the cache
 _DELTA = 1e-4  # in target pixels, for finite differences
-_MAX_ASPECT_RATIO = 16  # times its shorter side; at a panorama's poles it would be a whole row
+_MAX_ASPECT_RATIO = 16  # of a footprint, which at a panorama's poles would be a whole row
 _MAX_GAP = 1.5  # source pixels
 _RIM_DEG, _OVERLAP_DEG = 80, 10
 

@@ -50,39 +50,39 @@ def frames():
 
 def test_the_example(stitcher, frames, tmp_path):
     program = compile_on_shim(tmp_path / "segment", EXAMPLE / "segment.cpp", *sanitized.FLAGS)
-    table, engine, weights = tmp_path / "m.stitch", tmp_path / "m.engine", torch.randn(5, 3)
-    pictures = [tmp_path / f"{index}.ppm" for index in range(2)]
-    for frame, picture in zip(frames, pictures):
-        Image.fromarray(frame[0].permute(1, 2, 0).numpy()).save(picture)
+    stitch_file, engine, weights = tmp_path / "m.stitch", tmp_path / "m.engine", torch.randn(5, 3)
+    images = [tmp_path / f"{index}.ppm" for index in range(2)]
+    for frame, image in zip(frames, images):
+        Image.fromarray(frame[0].permute(1, 2, 0).numpy()).save(image)
 
     def run(*given):
-        return subprocess.run([program, table, engine, *given], capture_output=True)
+        return subprocess.run([program, stitch_file, engine, *given], capture_output=True)
 
     outputs = torch.einsum("kc,chw->khw", weights, stitcher([x / 255 for x in frames])[0]).argmax(0)
     expected = stitcher.mask(torch.tensor(LABELS)[outputs])
     assert set(expected.unique().tolist()) >= {0, 1, 255}
     for margin in (0, 9):
-        write_stitch_file(stitcher, LABELS, table, margin=margin)
+        write_stitch_file(stitcher, LABELS, stitch_file, margin=margin)
         engine.write_bytes(struct.pack("3i", 5, 19, 70 + 2 * margin) + weights.numpy().tobytes())
-        result = run(*pictures)
+        result = run(*images)
         assert result.returncode == 0, result.stderr
         assert np.array_equal(Image.open(io.BytesIO(result.stdout)), expected)
 
-    assert b"needs 2 frames, got 1" in run(pictures[0]).stderr
-    assert b"frame 0: it is 45x75, but was exported as 32x48" in run(*pictures[::-1]).stderr
-    sound = table.read_bytes()
+    assert b"needs 2 frames, got 1" in run(images[0]).stderr
+    assert b"frame 0: it is 45x75, but was exported as 32x48" in run(*images[::-1]).stderr
+    intact = stitch_file.read_bytes()
     first_start = 8 + 4 * (9 + 4 + 6)
-    stray = sound[: first_start + 4] + b"\xff\xff\xff\x7f" + sound[first_start + 8 : -4]
+    stray = intact[: first_start + 4] + b"\xff\xff\xff\x7f" + intact[first_start + 8 : -4]
     for content, message in {
         b"": b"not a .stitch file",
-        sound[:-9]: b"wrong length",
-        sound[:8] + b"\2" + sound[9:]: b"format version 2",
-        sound[:12] + b"\x7f" + sound[13:]: b"header is damaged",
-        sound[:-5] + b"\7" + sound[-4:]: b"is damaged",
+        intact[:-9]: b"wrong length",
+        intact[:8] + b"\2" + intact[9:]: b"format version 2",
+        intact[:12] + b"\x7f" + intact[13:]: b"header is damaged",
+        intact[:-5] + b"\7" + intact[-4:]: b"is damaged",
         stray + struct.pack("I", zlib.crc32(stray)): b"points outside",
     }.items():
-        table.write_bytes(content)
-        result = run(*pictures)
+        stitch_file.write_bytes(content)
+        result = run(*images)
         assert (result.returncode, result.stdout) == (1, b"")
         assert message in result.stderr
 

@@ -40,8 +40,8 @@ def test_half_spares_coordinates_and_attention(path, mixed, run_onnx, no_grad):
     nodes = exported(path, *mixed, "float16")
     kept = {name for name, node in convolutions(nodes).items() if node.outputs[0].dtype == FLOAT}
     assert kept == {"1.predictor", "2.predictor.1"}
-    sums = [node for node in nodes if node.op_type in ("GridSample", "MatMul", "Softmax")]
-    assert [{each.dtype for each in node.inputs} for node in sums] == [{FLOAT}] * 5
+    sensitive = [node for node in nodes if node.op_type in ("GridSample", "MatMul", "Softmax")]
+    assert [{each.dtype for each in node.inputs} for node in sensitive] == [{FLOAT}] * 5
     assert 1e-5 < lively.error(run_onnx(path, mixed[1]), mixed[0](mixed[1])) < 5e-3
 
 
@@ -54,15 +54,15 @@ def test_half_spares_what_would_overflow(path):
 
 def test_int8_is_symmetric_per_channel_and_spares_offsets(path, mixed):
     layers = convolutions(exported(path, *mixed, "int8"))
-    coarse = {name: node for name, node in layers.items() if node.inputs[1].producer()}
-    assert set(coarse) == {"1.conv", "2", "3.query", "3.key", "3.value"}
-    for node in coarse.values():
-        of_map, of_weight = (each.producer().inputs[0].producer() for each in node.inputs[:2])
+    quantized = {name: node for name, node in layers.items() if node.inputs[1].producer()}
+    assert set(quantized) == {"1.conv", "2", "3.query", "3.key", "3.value"}
+    for node in quantized.values():
+        of_input, of_weight = (each.producer().inputs[0].producer() for each in node.inputs[:2])
         weight, scales, zeros = (each.const_value.numpy() for each in of_weight.inputs)
         assert (of_weight.op_type, of_weight.attributes["axis"].value) == ("QuantizeLinear", 0)
         assert (weight.dtype, zeros.dtype, zeros.any()) == (np.float32, np.int8, False)
         assert np.allclose(127 * scales, np.abs(weight).max((1, 2, 3)))
-        assert of_map.inputs[1].const_value.shape == ()
+        assert of_input.inputs[1].const_value.shape == ()
 
 
 def test_a_residual_is_int8_too(path, as_module):
@@ -89,9 +89,9 @@ def test_int8_loses_under_one_point_on_camvid(pano, shared, tmp_path):
     assert pano("train", *options, "--data", data, "--out", weights.parent)[0] == 0
     options = "--precision", "int8", "--calibration", data / "train", "--size", "360x480"
     assert pano("export", "--weights", weights, "--out", tmp_path / "m.onnx", *options)[0] == 0
-    exact, coarse = (
+    exact, quantized = (
         json.loads(pano("evaluate", "--weights", each, "--data", data, "--json")[1])["miou"]
         for each in (weights, tmp_path / "m.onnx")
     )
     assert exact > 55
-    assert exact - coarse < 1
+    assert exact - quantized < 1

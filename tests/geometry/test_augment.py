@@ -39,11 +39,11 @@ def test_skew_moves_markers_as_opencv_does(angle):
     markers = np.zeros((HEIGHT, WIDTH), np.float32)
     for y in range(2, HEIGHT, 10):
         markers[y : y + 4] = np.arange(WIDTH) // 4 % 3 == 0
-    picture, labels = Skew().apply(
+    image, labels = Skew().apply(
         torch.tensor(markers)[None, None], torch.tensor(markers)[None].long(), torch.tensor([angle])
     )
     warp = {"M": matrix, "dsize": (WIDTH, HEIGHT), "borderMode": cv2.BORDER_REPLICATE}
-    assert np.abs(picture[0, 0].numpy() - cv2.warpPerspective(markers, **warp)).max() < 0.04
+    assert np.abs(image[0, 0].numpy() - cv2.warpPerspective(markers, **warp)).max() < 0.04
     assert (
         labels[0].numpy() != cv2.warpPerspective(markers, **warp, flags=cv2.INTER_NEAREST)
     ).mean() < 1e-3
@@ -83,25 +83,25 @@ def test_panoramic_is_what_a_stitcher_makes_of_that_camera(kind):
     )
     stitcher = Stitcher(camera, window, antialias=False)
     augment = Panoramic(70, projection=kind.__name__.lower())
-    picture, labels = augment.apply(
+    image, labels = augment.apply(
         own_places(), torch.zeros(1, HEIGHT, WIDTH).byte(), torch.tensor([25]), torch.tensor([-8])
     )
-    assert (picture - stitcher(own_places()))[..., stitcher.valid].abs().max() < 1e-3
+    assert (image - stitcher(own_places()))[..., stitcher.valid].abs().max() < 1e-3
     assert ((labels[0] == 255) != ~stitcher.valid).float().mean() < 0.02
-    assert not picture[..., labels[0] == 255].any()
+    assert not image[..., labels[0] == 255].any()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("augment", [Skew(), Panoramic()], ids=["skew", "panoramic"])
-def test_labels_move_with_their_pictures_and_seeds_repeat(augment, device):
-    pictures = own_places().expand(4, -1, -1, -1).to(device)
-    labels = (256 + pictures[:, 1] * WIDTH + pictures[:, 0]).long()
-    moved, numbers = augment(pictures, labels, generator=seeded())
+def test_labels_move_with_their_images_and_seeds_repeat(augment, device):
+    images = own_places().expand(4, -1, -1, -1).to(device)
+    labels = (256 + images[:, 1] * WIDTH + images[:, 0]).long()
+    moved, numbers = augment(images, labels, generator=seeded())
     places = torch.stack([(numbers - 256) % WIDTH, (numbers - 256) // WIDTH], 1)
     assert (places - moved).abs().amax(1)[numbers != 255].max() <= 0.501
     assert not torch.equal(moved[0], moved[1])
-    assert torch.equal(moved, augment(pictures, generator=seeded())[0])
-    assert not torch.equal(moved, augment(pictures, generator=seeded(1))[0])
+    assert torch.equal(moved, augment(images, generator=seeded())[0])
+    assert not torch.equal(moved, augment(images, generator=seeded(1))[0])
 
 
 @pytest.mark.parametrize(

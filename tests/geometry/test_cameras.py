@@ -97,7 +97,7 @@ def test_poses_turn_right_tilt_up_and_roll_clockwise():
     assert axes(roll_deg=90)[0] == [0, 0, -1]
 
 
-def test_resizing_keeps_the_pictures_edges_and_the_mask():
+def test_resizing_keeps_the_images_edges_and_the_mask():
     mask = torch.ones(480, 640)
     mask[101, 333] = 0
     camera = CAMERAS["rational"].replace(mask=mask)
@@ -125,7 +125,7 @@ def test_undistortion_keeps_the_whole_frame_and_no_more(camera):
 def test_undistortion_straightens_lines_as_opencv_does():
     cv2 = pytest.importorskip("cv2")
     camera = CAMERAS["rational"]
-    ideal, picture = camera.undistorted(), torch.rand(1, 1, 480, 640)
+    ideal, image = camera.undistorted(), torch.rand(1, 1, 480, 640)
     maps = cv2.initUndistortRectifyMap(
         camera.K.numpy(),
         np.array(camera.distortion),
@@ -135,11 +135,9 @@ def test_undistortion_straightens_lines_as_opencv_does():
         cv2.CV_32FC1,
     )
     undistort = Stitcher(camera, ideal, antialias=False)
-    expected = cv2.remap(picture[0, 0].numpy(), *maps, cv2.INTER_LINEAR)
+    expected = cv2.remap(image[0, 0].numpy(), *maps, cv2.INTER_LINEAR)
     assert 0.3 < undistort.valid.float().mean() < 0.9
-    assert (undistort(picture)[0, 0] - torch.from_numpy(expected))[
-        undistort.valid
-    ].abs().max() < 0.04
+    assert (undistort(image)[0, 0] - torch.from_numpy(expected))[undistort.valid].abs().max() < 0.04
 
 
 def test_the_panoramas_formulas():

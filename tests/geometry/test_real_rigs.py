@@ -17,30 +17,30 @@ def read(path):
     return torch.from_numpy(np.atleast_3d(np.array(Image.open(path)))).permute(2, 0, 1)[None]
 
 
-def decibels(picture, expected, where=...):
+def decibels(image, expected, where=...):
     return 10 * math.log10(
-        255**2 / (picture.float() - expected)[0].permute(1, 2, 0)[where].square().mean()
+        255**2 / (image.float() - expected)[0].permute(1, 2, 0)[where].square().mean()
     )
 
 
 @both_rigs
 @pytest.mark.parametrize(("key", "distance"), [("infinite", None), ("radius_10m", 10)])
 def test_correspondences(shared, name, key, distance):
-    """Each camera's picture holds its pixels' own coordinates."""
+    """Each camera's image holds its pixels' own coordinates."""
     rig = Rig.load(shared / "data" / name / "rig.json")
-    facts = json.loads((shared / "data" / name / "correspondences.json").read_text())
+    metadata = json.loads((shared / "data" / name / "correspondences.json").read_text())
     options = {
         "blend": "none",
         "antialias": False,
         "distance": distance,
-        "centre": facts["panorama"]["radius_10m_centre"],
+        "centre": metadata["panorama"]["radius_10m_centre"],
     }
     whole = Stitcher(rig, Cylinder(2048, 400), **options)
     assert rig.centre.tolist() == pytest.approx(options["centre"], abs=1e-3)
     for index, camera in enumerate(whole.sources):
         alone = Stitcher(camera, whole.target, **options)
         places = alone(camera.pixel_grid().permute(2, 0, 1)[None].float())[0]
-        for point in facts["points"]:
+        for point in metadata["points"]:
             (u, v), expected = point["pano_uv"], point[key]
             assert (whole.owner[v, u] == index) == (expected["owner"] == camera.name)
             assert alone.valid[v, u] == (camera.name in expected["source_xy"])
@@ -54,19 +54,19 @@ def test_correspondences(shared, name, key, distance):
 def test_expected_cylinders(shared, name):
     rig = Rig.load(shared / "data" / name / "rig.json")
     stitcher = Stitcher(rig, Cylinder(2048, 400), blend="none", antialias=False)
-    picture = stitcher([read(camera.image) for camera in rig.cameras])
+    image = stitcher([read(camera.image) for camera in rig.cameras])
     expected = read(shared / "data" / name / "expected_cylinder.jpg")
-    assert min(decibels(picture, expected), decibels(picture, expected, stitcher.valid)) > 41
+    assert min(decibels(image, expected), decibels(image, expected, stitcher.valid)) > 41
     assert (stitcher.owner != read(shared / "data" / name / "expected_owner.png")).sum() <= 2
 
 
 def test_the_antialiased_cylinder(shared):
     rig = Rig.load(shared / "data/rig_nuscenes/rig.json")
     stitcher = Stitcher(rig, Cylinder(2048, 400), blend="none")
-    picture = stitcher([read(camera.image) for camera in rig.cameras])
+    image = stitcher([read(camera.image) for camera in rig.cameras])
     expected = read(shared / "data/rig_nuscenes/expected_cylinder_antialiased.jpg")
-    # The expected picture fades to black at the cameras' edges, where ours does not.
-    assert decibels(picture, expected, slice(95, 290)) > 41
+    # The expected image fades to black at the cameras' edges, where ours does not.
+    assert decibels(image, expected, slice(95, 290)) > 41
 
 
 def test_a_real_cube_map_joins(shared):

@@ -51,7 +51,7 @@ def test_every_pixel_shows_its_own_ray(source, target, options):
     output = stitcher([painted(each) for each in stitcher.sources])
     assert stitcher.valid.float().mean() > 0.45
     error = (output - painted(target)).abs().amax(1)[0][stitcher.valid]
-    assert error.max() < 0.015  # half a source pixel, at a picture's very edge
+    assert error.max() < 0.015  # half a source pixel, at an image's very edge
     assert error.mean() < (1e-3 if not options else 3e-4)
     assert not output[..., ~stitcher.valid].any()
 
@@ -70,8 +70,8 @@ def test_a_cubes_faces_leave_no_crack():
 
 def test_a_camera_onto_itself_is_a_copy():
     camera = RING["front"]
-    picture = torch.randint(256, (2, 3, *camera.size_hw), dtype=torch.uint8)
-    assert torch.equal(Stitcher(camera, camera)(picture), picture)
+    image = torch.randint(256, (2, 3, *camera.size_hw), dtype=torch.uint8)
+    assert torch.equal(Stitcher(camera, camera)(image), image)
 
 
 @pytest.mark.parametrize("target", [CYLINDER, Equirectangular(200, 50)])
@@ -97,11 +97,9 @@ def test_distance_removes_parallax(target):
 
 
 def test_shrinking_by_a_whole_factor_is_average_pooling():
-    picture = torch.rand(1, 3, 60, 120)
-    output = Stitcher(Equirectangular(120, 60), Equirectangular(24, 12))(picture)
-    torch.testing.assert_close(
-        output, torch.nn.functional.avg_pool2d(picture, 5), atol=1e-4, rtol=0
-    )
+    image = torch.rand(1, 3, 60, 120)
+    output = Stitcher(Equirectangular(120, 60), Equirectangular(24, 12))(image)
+    torch.testing.assert_close(output, torch.nn.functional.avg_pool2d(image, 5), atol=1e-4, rtol=0)
 
 
 def test_antialiasing_removes_a_fine_pattern():
@@ -201,7 +199,7 @@ def test_normalised_output():
         torch.testing.assert_close(output, expected, atol=2e-3, rtol=0)
 
 
-def test_labels_gain_no_class_and_follow_the_picture():
+def test_labels_gain_no_class_and_follow_the_image():
     stitcher = Stitcher(RING, CYLINDER)
     maps = {
         each.name: 10 * i + 4 * torch.randint(2, (1, *each.size_hw))

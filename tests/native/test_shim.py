@@ -27,12 +27,12 @@ def test_the_whole_suite(folder):
 
 
 @pytest.mark.parametrize(
-    ("header", "sound", "planted", "symptom"),
+    ("header", "original", "planted", "symptom"),
     [
         (
             "copy.cuh",
-            "wanted[i] = e.pixel < copy.pixels",
-            "wanted[i] = e.pixel <= copy.pixels + 64",
+            "predicates[i] = e.pixel < copy.pixels",
+            "predicates[i] = e.pixel <= copy.pixels + 64",
             "heap-buffer-overflow",
         ),
         ("copy.cuh", "  __syncthreads();\n", "", "AssertionError"),
@@ -45,11 +45,11 @@ def test_the_whole_suite(folder):
     ],
     ids=["overread", "missing_barrier", "divergent_barrier"],
 )
-def test_planted_faults_are_caught(folder, tmp_path, header, sound, planted, symptom):
+def test_planted_faults_are_caught(folder, tmp_path, header, original, planted, symptom):
     source = (build_native.SOURCES / "cuda" / header).read_text()
-    assert source.count(sound) == 1
+    assert source.count(original) == 1
     (tmp_path / "cuda").mkdir()
-    (tmp_path / "cuda" / header).write_text(source.replace(sound, planted))
+    (tmp_path / "cuda" / header).write_text(source.replace(original, planted))
     sanitized.build_shim(folder, edited_headers=tmp_path)
     result = sanitized.run_tests(folder, *SMALL_CASES)
     assert result.returncode != 0

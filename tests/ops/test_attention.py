@@ -59,14 +59,14 @@ def test_pixels_of_zero_length(backend):
     case.check(backend, operands)
 
 
-def test_channel_sums_pass_the_range_of_float16(backend):
+def test_channel_accumulators_pass_the_range_of_float16(backend):
     case = Channel(4, (16, 32), batch=1)
     x = (20 * case.operands()["x"].sign() + torch.tensor([9.0, -9, 5, -5])[:, None, None]).half()
     assert x.float().square().sum((2, 3)).min() > 65504
     compare.assert_close(case.ours(x.to(backend.device)), case.oracle(x.double()))
 
 
-def test_fast_sums_pass_the_range_of_float16(backend):
+def test_fast_accumulators_pass_the_range_of_float16(backend):
     key = torch.zeros(1, 2, 16, 32, dtype=torch.half, device=backend.device)
     key[:, 0] = 1
     query = torch.tensor([2.0**-7, 1]).to(key).view(1, 2, 1, 1)
@@ -77,16 +77,16 @@ def test_fast_sums_pass_the_range_of_float16(backend):
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 def test_portable_path_in_strips(backend, layout, monkeypatch):
-    monkeypatch.setattr(portable_backend, "TABLE_BYTES", 1)
+    monkeypatch.setattr(portable_backend, "CHUNK_BYTES", 1)
     Position(heads=2).check(backend, layout=layout)
 
 
 def test_map_of_chosen_pixels_weighs_the_values():
     case = Position(heads=2, scale=0.5)
     query, key, value = case.operands().values()
-    maps = pk.position_attention_map(query, key, [(4, 6), (0, 2)], heads=2, scale=0.5)
-    assert maps.shape == (2, 2, 2, *case.key_size)
-    mixed = torch.einsum("bnphw,bnchw->bncp", maps, value.unflatten(1, (2, -1))).flatten(1, 2)
+    weights = pk.position_attention_map(query, key, [(4, 6), (0, 2)], heads=2, scale=0.5)
+    assert weights.shape == (2, 2, 2, *case.key_size)
+    mixed = torch.einsum("bnphw,bnchw->bncp", weights, value.unflatten(1, (2, -1))).flatten(1, 2)
     compare.assert_close(mixed, case.oracle(query, key, value)[:, :, [4, 0], [6, 2]])
     with pytest.raises(IndexError, match=r"\(5, 0\), outside the 5x7 query"):
         pk.position_attention_map(query, key, [(5, 0)])

@@ -176,7 +176,7 @@ def test_without_a_compiler_a_layer_needs_less_memory_than_its_samples(no_compil
 
 @every_case
 def test_without_a_compiler_it_warns_once_and_is_right(case, no_compiler, monkeypatch):
-    monkeypatch.setattr(portable_backend, "TABLE_BYTES", 1)
+    monkeypatch.setattr(portable_backend, "CHUNK_BYTES", 1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         compare.assert_matches(case.ours, case.oracle, case.operands(), "cpu")

@@ -11,7 +11,7 @@ kernels = pytest.mark.parametrize(
 )
 
 
-def maps(*shape):
+def probabilities(*shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
@@ -20,7 +20,7 @@ def by_loops(shape):
     def loops(boundary):
         return torch.stack([regions.boundary_strength(each) for each in boundary])
 
-    return compare.with_gradients(loops, {"boundary": maps(*shape)}, dtype=torch.float64)
+    return compare.with_gradients(loops, {"boundary": probabilities(*shape)}, dtype=torch.float64)
 
 
 @kernels
@@ -28,7 +28,7 @@ def by_loops(shape):
 @pytest.mark.parametrize("layout", ["contiguous", "strided"])
 def test_against_loops(backend, shape, layout):
     actual = compare.with_gradients(
-        pk.boundary_strength, {"boundary": maps(*shape)}, backend.device, layout=layout
+        pk.boundary_strength, {"boundary": probabilities(*shape)}, backend.device, layout=layout
     )
     for name, expected in by_loops(shape).items():
         compare.assert_close(actual[name], expected, name=name)
@@ -36,8 +36,8 @@ def test_against_loops(backend, shape, layout):
 
 
 @kernels
-def test_a_larger_map_and_half_precision(backend):
-    boundary = maps(2, 9, 37).half()
+def test_a_larger_input_and_half_precision(backend):
+    boundary = probabilities(2, 9, 37).half()
     with pk.use_backend("reference"):
         expected = pk.boundary_strength(boundary.double())
     compare.assert_close(pk.boundary_strength(boundary.to(backend.device)), expected)
@@ -46,20 +46,22 @@ def test_a_larger_map_and_half_precision(backend):
 @kernels
 def test_the_first_of_equal_samples_takes_the_gradient(backend):
     boundary = torch.full((1, 1, 6), 0.5, device=backend.device, requires_grad=True)
-    table = pk.boundary_strength(boundary)[0]
-    (table[0, 5] + 2 * table[5, 0] + table[2, 3]).backward()
+    strength = pk.boundary_strength(boundary)[0]
+    (strength[0, 5] + 2 * strength[5, 0] + strength[2, 3]).backward()
     assert boundary.grad.flatten().tolist() == [0, 1, 0, 0, 2, 0]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 def test_opcheck(backend):
-    boundary = maps(2, 3, 4).to(backend.device).requires_grad_()
+    boundary = probabilities(2, 3, 4).to(backend.device).requires_grad_()
     torch.library.opcheck(
         torch.ops.pano_kernels.boundary_strength.default, (boundary, backend.name)
     )
 
 
 def test_gradcheck_and_the_limit():
-    assert torch.autograd.gradcheck(pk.boundary_strength, maps(1, 3, 4).double().requires_grad_())
+    assert torch.autograd.gradcheck(
+        pk.boundary_strength, probabilities(1, 3, 4).double().requires_grad_()
+    )
     with pytest.raises(ValueError, match="boundary has 40,000 pixels"):
         pk.boundary_strength(torch.zeros(1, 200, 200))

@@ -136,7 +136,7 @@ def test_nan_offset_spoils_only_its_outputs(backend, conv, axis):
 
 
 @kinds
-def test_samples_outside_ignore_an_infinite_picture(backend, conv):
+def test_samples_outside_ignore_an_infinite_image(backend, conv):
     operands = {name: each.to(backend.device) for name, each in conv.operands().items()}
     operands["input"].fill_(torch.inf)
     operands["offset"].fill_(-100.5)
@@ -162,7 +162,7 @@ def test_broadcast_offsets(backend, conv):
 )
 @pytest.mark.parametrize("tile_bytes", [200, 5_000, 30_000])
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-def test_cuda_tiles_of_rows_and_pictures(backend, conv, tile_bytes, layout, monkeypatch):
+def test_cuda_tiles_of_rows_and_images(backend, conv, tile_bytes, layout, monkeypatch):
     monkeypatch.setattr(cuda_backend, "TILE_BYTES", tile_bytes)
     conv.check(backend, layout=layout)
 

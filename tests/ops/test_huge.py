@@ -12,7 +12,7 @@ from support.deform import Conv
 @pytest.mark.parametrize("backend", ["cpu-avx2", "cuda", "triton"], indirect=True)
 @pytest.mark.parametrize("offset_groups", [1, 16])
 @pytest.mark.parametrize("wanted", [["input_patch"], ["offset", "weight", "bias", "mask"]])
-def test_the_far_corner_of_a_huge_picture(backend, offset_groups, wanted):
+def test_the_far_corner_of_a_huge_image(backend, offset_groups, wanted):
     if backend.emulated:
         pytest.skip("too slow without a GPU")
     side, stride = 11_600, 1_159
@@ -31,11 +31,11 @@ def test_the_far_corner_of_a_huge_picture(backend, offset_groups, wanted):
     big = Conv(**{**vars(small), "stride": (stride, stride)})
 
     def ours(input_patch, offset, mask, **others):
-        picture = input.zero_().detach()
-        picture[patch] = input_patch
+        image = input.zero_().detach()
+        image[patch] = input_patch
         grid = (-1, -1, 11, 11)
         offset, mask = offset.expand(grid).contiguous(), mask.expand(grid).contiguous()
-        return big.ours(input=picture, offset=offset, mask=mask, **others)[..., -1:, -1:]
+        return big.ours(input=image, offset=offset, mask=mask, **others)[..., -1:, -1:]
 
     operands["input_patch"], expected["input_patch"] = operands.pop("input"), expected["input"]
     for name, tensor in compare.with_gradients(

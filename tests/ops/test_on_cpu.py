@@ -66,7 +66,7 @@ def test_random_sizes_threads_and_gradients(backend, seed, set_threads):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("window_bytes", [1, 60_000])
 @pytest.mark.parametrize("wrap", [False, True])
-def test_pictures_larger_than_the_window(backend, kind, window_bytes, wrap, monkeypatch):
+def test_images_larger_than_the_window(backend, kind, window_bytes, wrap, monkeypatch):
     monkeypatch.setattr(cpu_backend, "WINDOW_BYTES", window_bytes)
     conv = dataclasses.replace(KINDS[kind], size=(40, 19), wrap=wrap, batch=2)
     operands = conv.operands()

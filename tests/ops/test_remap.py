@@ -32,7 +32,7 @@ def test_any_channel_count(backend, channels, layout):
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 5), (5, 1), (2, 2)])
 @pytest.mark.parametrize("wrap", [False, True])
-def test_tiny_pictures(backend, size, wrap):
+def test_tiny_images(backend, size, wrap):
     case = Remap(size=size, out_size=(5, 9), wrap=wrap)
     operands = case.operands()
     operands["coords"][..., 0].clamp_(-0.875, size[1] - 0.125)
@@ -76,7 +76,7 @@ def test_nearest_copies_every_bit(backend, dtype, layout):
 
 
 @layouts
-def test_nearest_has_a_gradient_to_the_picture(backend, layout):
+def test_nearest_has_a_gradient_to_the_image(backend, layout):
     case = Remap(wrap=True)
     coords = case.operands()["coords"]
     compare.assert_matches(
@@ -127,8 +127,8 @@ def test_coordinates_that_are_not_finite(backend, wrap):
     floats = remap(backend, image, coords, fill=2, wrap=wrap).flatten()
     assert floats[:2].isnan().all()
     assert floats[2:].tolist() == [2, 2, 2, 2, 9]
-    for picture, mode in ((image.byte(), "bilinear"), (image, "nearest")):
-        assert remap(backend, picture, coords, mode=mode, fill=2, wrap=wrap).flatten().tolist() == [
+    for source, mode in ((image.byte(), "bilinear"), (image, "nearest")):
+        assert remap(backend, source, coords, mode=mode, fill=2, wrap=wrap).flatten().tolist() == [
             2
         ] * 6 + [9]
 
@@ -161,7 +161,7 @@ def test_sides_past_opencvs_limit(backend):
 
 
 @layouts
-def test_crops_and_broadcast_pictures(backend, layout):
+def test_crops_and_broadcast_images(backend, layout):
     case = Remap(fill=0)
     coords = case.operands()["coords"]
     room = compare.LAYOUTS[layout](torch.full((1, 3, 12, 30), math.nan, device=backend.device))

@@ -1,4 +1,4 @@
-"""The stitching ops on random tables. tests/geometry has them on real ones."""
+"""The stitching ops on random lookup tables. tests/geometry has them on real ones."""
 
 import math
 

@@ -40,11 +40,11 @@ def test_later_configurations(backend, case, index, monkeypatch):
 
 @every_case
 def test_64_bit_indices(backend, case, monkeypatch):
-    monkeypatch.setattr(triton_launch, "needs_wide_indices", lambda *maps: True)
+    monkeypatch.setattr(triton_launch, "needs_int64_indices", lambda *tensors: True)
     case.check(backend)
 
 
-def test_another_picture_size_is_the_same_layer(backend):
+def test_another_image_size_is_the_same_layer(backend):
     """Tuning is keyed by the layer, so this is what keeps it from running again."""
 
     def layers(case):

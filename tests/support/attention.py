@@ -9,8 +9,8 @@ import pano_kernels as pk
 from support.case import Case
 
 
-def _rows(map):
-    return map.flatten(2).mT
+def _rows(x):
+    return x.flatten(2).mT
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Conv(Case):
     def oracle(self, input, offset, weight, bias=None, mask=None):
         window, extra = self.window, 0
         if self.wrap:
-            # Repeat the picture further than any offset reaches, and crop the result.
+            # Repeat the image further than any offset reaches, and crop the result.
             extra = int(offset.detach().abs().max()) + 2
             margin, width = extra * self.stride[1] + self.padding[1], input.shape[3]
             input = input[..., torch.arange(-margin, width + margin) % width]

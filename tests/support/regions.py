@@ -51,7 +51,7 @@ def construct(a):
 
 
 def interaction(layers, x, found):
-    """`found` has what `construct` gives for each picture."""
+    """`found` has what `construct` gives for each image."""
 
     def unit(layer, x):
         x = F.conv2d(x, layer.conv.weight, padding=1)

@@ -50,7 +50,7 @@ class Remap(Case):
 
 @dataclass(frozen=True)
 class Stitch(Case):
-    """Three cameras of unequal sizes. The table fits any frames of `smallest` or more."""
+    """Three cameras of unequal sizes. The lookup table fits any frames of `smallest` or more."""
 
     channels: int = 3
     size: tuple = (9, 21)

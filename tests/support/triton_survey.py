@@ -42,7 +42,7 @@ def launches(case, dtype, layout, chip):
     with (
         triton_offline.recorded_launches() as recorded,
         mock.patch.object(backends, "choose", return_value="triton"),
-        mock.patch.object(triton_launch, "is_roomy", return_value=chip == 90),
+        mock.patch.object(triton_launch, "has_large_smem", return_value=chip == 90),
         pk.use_backend("triton"),
     ):
         compare.with_gradients(case.ours, case.operands(), dtype=dtype, layout=layout)
@@ -53,7 +53,7 @@ def survey(chip, dtype, layout, odd):
     """Odd layers get the first configuration only, with 64-bit indices and ordered gradients."""
     torch.use_deterministic_algorithms(odd)
     for name, case in (ODD_LAYERS if odd else LAYERS).items():
-        with mock.patch.object(triton_launch, "needs_wide_indices", return_value=odd):
+        with mock.patch.object(triton_launch, "needs_int64_indices", return_value=odd):
             recorded = launches(case, getattr(torch, dtype), layout, chip)
         for launch in recorded:
             for config in launch.kernel.candidates(launch.layer)[: 1 if odd else None]:

@@ -1,4 +1,4 @@
-"""Checks an ONNX file against a target's operator table. A build can succeed, and still be wrong."""
+"""Checks an ONNX file against a target's operator table. A build can succeed yet be wrong."""
 
 import math
 import os

@@ -21,12 +21,12 @@ class Channels(NamedTuple):
 
 
 @triton.jit
-def _place(entry, channel, pixel, pixels, CHANNELS: tl.constexpr, PLANAR: tl.constexpr):
+def _offset(entry, channel, pixel, pixels, CHANNELS: tl.constexpr, PLANAR: tl.constexpr):
     if PLANAR:
-        place = (entry * CHANNELS + channel) * pixels + pixel
+        offset = (entry * CHANNELS + channel) * pixels + pixel
     else:
-        place = (entry * pixels + pixel) * CHANNELS + channel
-    return place
+        offset = (entry * pixels + pixel) * CHANNELS + channel
+    return offset
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -41,14 +41,14 @@ def _copy(
     pixel = (program // channel_blocks % pixel_blocks * PIXELS + tl.arange(0, PIXELS))[:, None]
     entry = program // channel_blocks // pixel_blocks
 
-    written = (pixel < pixels) & (channel < target_channels)
-    read, origin = written, channel
+    store_mask = (pixel < pixels) & (channel < target_channels)
+    load_mask, source_channel = store_mask, channel
     if LAYER.source_run != LAYER.target_run:
-        read = written & (channel % LAYER.target_run < LAYER.source_run)
-        origin = channel // LAYER.target_run * LAYER.source_run + channel % LAYER.target_run
-    source += _place(entry, origin, pixel, pixels, source_channels, LAYER.source_planar)
-    target += _place(entry, channel, pixel, pixels, target_channels, LAYER.target_planar)
-    tl.store(target, tl.load(source, read, other=0.0), written)
+        load_mask = store_mask & (channel % LAYER.target_run < LAYER.source_run)
+        source_channel = channel // LAYER.target_run * LAYER.source_run + channel % LAYER.target_run
+    source += _offset(entry, source_channel, pixel, pixels, source_channels, LAYER.source_planar)
+    target += _offset(entry, channel, pixel, pixels, target_channels, LAYER.target_planar)
+    tl.store(target, tl.load(source, load_mask, other=0.0), store_mask)
 
 
 def _candidates(layer: Channels) -> list[Config]:
@@ -66,7 +66,7 @@ kernel = Kernel(_copy, _candidates, _programs)
 
 
 def copy_channels(target: Tensor, source: Tensor, runs: int) -> None:
-    """Copy between dense maps of any type and format, cutting or zero-padding each channel run."""
+    """Copy between dense tensors of any type and format, cutting or zero-padding channel runs."""
     batch, channels, height, width = source.shape
     pixels = height * width
     layer = Channels(

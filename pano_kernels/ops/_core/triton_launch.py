@@ -13,8 +13,8 @@ from torch import Tensor
 from pano_kernels.ops._core import backends
 
 _INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
-_MOST_REMEMBERED_LAUNCHES = 8192
-_launches: dict[Hashable, tuple[Callable[..., None], tuple[int, ...]]] = {}
+_MAX_CACHED_LAUNCHES = 8192
+_launch_cache: dict[Hashable, tuple[Callable[..., None], tuple[int, ...]]] = {}
 
 
 class Config(NamedTuple):
@@ -26,23 +26,22 @@ class Config(NamedTuple):
 
 
 @triton.jit
-def product(left, right, total, TF32: tl.constexpr):
-    """total + left @ right on tensor cores, with float32 sums.
+def mma(left, right, acc, TF32: tl.constexpr):
+    """acc + left @ right on tensor cores, with a float32 accumulator.
 
-    Unless TF32 is allowed, float32 operands are split in two and multiplied three times, which
-    keeps float32's accuracy.
+    Unless TF32 is allowed, float32 operands use 3xTF32, which keeps float32's accuracy.
     """
-    if _INTERPRETED:  # whose bfloat16 products are wrong
+    if _INTERPRETED:  # whose bfloat16 dot is wrong
         left, right = left.to(tl.float32), right.to(tl.float32)
     if left.dtype == tl.float32 and not TF32:
-        total = tl.dot(left, right, total, input_precision="tf32x3")
+        acc = tl.dot(left, right, acc, input_precision="tf32x3")
     else:
-        total = tl.dot(left, right, total, input_precision="tf32")
-    return total
+        acc = tl.dot(left, right, acc, input_precision="tf32")
+    return acc
 
 
 @triton.jit
-def _move(values, PURE: tl.constexpr):
+def _asm_mov(values, PURE: tl.constexpr):
     if not _INTERPRETED:
         bits: tl.constexpr = values.dtype.primitive_bitwidth
         if bits == 64:
@@ -58,29 +57,29 @@ def _move(values, PURE: tl.constexpr):
 
 @triton.jit
 def opaque(indices):
-    """The indices, with what Triton knew of their alignment and order forgotten. Costs nothing."""
-    return _move(indices, True)
+    """The indices, hidden from Triton's alignment and contiguity analysis. Costs nothing."""
+    return _asm_mov(indices, True)
 
 
 @triton.jit
-def enter_product(values):
-    """The values, converted to a product's layout here, once, rather than at each load."""
-    return _move(values, False)
+def to_mma_layout(values):
+    """The values, converted to the MMA operand layout here, once, rather than at each load."""
+    return _asm_mov(values, False)
 
 
 @triton.jit
-def widen(index, LAYER: tl.constexpr):
-    if LAYER.wide:
+def promote_index(index, LAYER: tl.constexpr):
+    if LAYER.int64_indices:
         index = index.to(tl.int64)
     return index
 
 
-def blocks_of(size: int, block: int) -> int:
+def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def covering(size: int) -> int:
-    """The least side of a tensor-core product that holds `size`."""
+def mma_size(size: int) -> int:
+    """The smallest MMA tile dimension that holds `size`."""
     return max(16, 1 << (size - 1).bit_length())
 
 
@@ -92,30 +91,30 @@ def allows_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def needs_wide_indices(*maps: Tensor | None) -> bool:
+def needs_int64_indices(*tensors: Tensor | None) -> bool:
     """Whether an address within one batch entry can pass 32 bits."""
     return any(
         sum(size * stride for size, stride in zip(each.shape[1:], each.stride()[1:])) >= 2**31
-        for each in maps
+        for each in tensors
         if each is not None and each.untyped_storage().nbytes() >= 2**30
     )
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     if device.type != "cuda":
         return 2
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @functools.cache
-def is_roomy(device: torch.device) -> bool:
+def has_large_smem(device: torch.device) -> bool:
     """Whether the GPU has Hopper's 227 KB of shared memory, which the largest tiles need."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def forget_launches() -> None:
-    _launches.clear()
+    _launch_cache.clear()
 
 
 def _time(run: Callable[[], None], quantiles: Sequence[float]) -> Any:
@@ -125,7 +124,7 @@ def _time(run: Callable[[], None], quantiles: Sequence[float]) -> Any:
 class Kernel:
     """A Triton kernel whose parameters are tensors, scalars, LAYER, then tuned constants.
 
-    LAYER is a named tuple of compile-time facts that holds no picture size. `candidates(layer)`
+    LAYER is a named tuple of compile-time metadata that holds no image size. `candidates(layer)`
     gives the configurations to time, the safest first, and `programs(layer, scalars, *constants)`
     the size of the grid. Tensors named in `accumulates` must arrive as zeros.
     """
@@ -150,25 +149,27 @@ class Kernel:
     ) -> None:
         first = tensors[0]
         device = first.get_device() if first is not None and first.is_cuda else None
-        reproducible = torch.are_deterministic_algorithms_enabled()
-        kinds = [each if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
-        key = (self, layer, scalars, device, reproducible, *kinds)
-        if known := _launches.get(key):
-            launch, constants = known
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        signature = [
+            each if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors
+        ]
+        key = (self, layer, scalars, device, deterministic, *signature)
+        if cached := _launch_cache.get(key):
+            launch, constants = cached
             launch(*tensors, *scalars, layer, *constants)
             return
-        # Timing synchronises, which a capture forbids, and its choice changes the order of sums.
+        # Timing synchronises, which a capture forbids, and its choice changes the reduction order.
         capturing = device is not None and torch.cuda.is_current_stream_capturing()
         configs = tuple(self.configs(layer))
-        if device is None or capturing or reproducible:
+        if device is None or capturing or deterministic:
             configs = configs[:1]
         with self._lock:
             compiled, constants = self._tune_and_run(tensors, scalars, layer, configs)
         if device is not None and not capturing and not _INTERPRETED.value:
-            if len(_launches) >= _MOST_REMEMBERED_LAUNCHES:
+            if len(_launch_cache) >= _MAX_CACHED_LAUNCHES:
                 forget_launches()
             grid = (self._programs(layer, scalars, *constants), 1, 1)
-            _launches[key] = compiled[grid], constants
+            _launch_cache[key] = compiled[grid], constants
 
     def configs(self, layer: Hashable) -> Sequence[Config]:
         return self.candidates(layer)

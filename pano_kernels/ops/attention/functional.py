@@ -1,4 +1,4 @@
-"""The public attention ops. None includes a residual, or DANet's factor gamma."""
+"""The public attention ops. None includes a residual, or DANet's scale gamma."""
 
 import math
 from collections.abc import Sequence
@@ -11,31 +11,33 @@ from pano_kernels.ops._core.registration import Gemm, Op
 from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.attention import reference
 
-# Kernels number pixels and channels in 32 bits.
+# Kernels index pixels and channels in 32 bits.
 MAX_PIXELS = 2**30
 
-_TRIPLE = "Tensor query, Tensor key, Tensor value"
+_QKV = "Tensor query, Tensor key, Tensor value"
 
 
-def _check_map(op: str, name: str, map: Tensor, layout: str, like: Tensor | None = None) -> None:
-    tensors.check_tensor(op, name, map, layout, like)
-    tensors.check_filled(op, name, map)
-    if map.shape[2] * map.shape[3] > MAX_PIXELS:
-        raise ValueError(f"{op}: {name} has shape {list(map.shape)}; the limit is 2^30 pixels")
+def _check_feature_map(
+    op: str, name: str, tensor: Tensor, layout: str, like: Tensor | None = None
+) -> None:
+    tensors.check_tensor(op, name, tensor, layout, like)
+    tensors.check_filled(op, name, tensor)
+    if tensor.shape[2] * tensor.shape[3] > MAX_PIXELS:
+        raise ValueError(f"{op}: {name} has shape {list(tensor.shape)}; the limit is 2^30 pixels")
     if like is not None:
-        tensors.check_same_dtype(op, name, map, like)
-        if map.shape[0] != like.shape[0]:
+        tensors.check_same_dtype(op, name, tensor, like)
+        if tensor.shape[0] != like.shape[0]:
             raise ValueError(
-                f"{op}: {name} has a batch of {map.shape[0]}, but query {like.shape[0]}"
+                f"{op}: {name} has a batch of {tensor.shape[0]}, but query {like.shape[0]}"
             )
 
 
-def _check_triple(
+def _check_qkv(
     op: str, query: Tensor, key: Tensor, value: Tensor, heads: int = 1, scale: float = 1.0
 ) -> None:
-    _check_map(op, "query", query, "B, D, H, W")
-    _check_map(op, "key", key, "B, D, h, w", query)
-    _check_map(op, "value", value, "B, C, h, w", query)
+    _check_feature_map(op, "query", query, "B, D, H, W")
+    _check_feature_map(op, "key", key, "B, D, h, w", query)
+    _check_feature_map(op, "value", value, "B, C, h, w", query)
     if key.shape[1] != query.shape[1]:
         raise ValueError(f"{op}: key needs query's {query.shape[1]} channels, got {key.shape[1]}")
     if value.shape[2:] != key.shape[2:]:
@@ -56,7 +58,7 @@ def _output(query: Tensor, value: Tensor) -> Tensor:
     return tensors.empty_like(query, (batch, value.shape[1], height, width))
 
 
-def _floats(like: Tensor, *shape: int) -> Tensor:
+def _empty_float32(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty((like.shape[0], *shape), dtype=torch.float32)
 
 
@@ -81,13 +83,13 @@ def _kernels(name: str) -> dict[str, str]:
 
 _position = Op(
     "position_attention",
-    operands=_TRIPLE,
+    operands=_QKV,
     options="int heads, float scale",
-    check=_check_triple,
-    # With the logarithm of each query's softmax denominator.
+    check=_check_qkv,
+    # With each query's log-sum-exp.
     allocate=lambda query, key, value, heads, scale: (
         _output(query, value),
-        _floats(query, heads, query.shape[2] * query.shape[3]),
+        _empty_float32(query, heads, query.shape[2] * query.shape[3]),
     ),
     reference=reference.position_attention,
     kernels=_kernels("position"),
@@ -98,8 +100,8 @@ _position = Op(
 _channel = Op(
     "channel_attention",
     operands="Tensor x",
-    check=lambda op, x: _check_map(op, "x", x, "B, C, H, W"),
-    allocate=lambda x: (tensors.empty_like(x), _floats(x, x.shape[1], x.shape[1])),
+    check=lambda op, x: _check_feature_map(op, "x", x, "B, C, H, W"),
+    allocate=lambda x: (tensors.empty_like(x), _empty_float32(x, x.shape[1], x.shape[1])),
     reference=reference.channel_attention,
     kernels=_kernels("channel"),
     gemms=lambda x: 2 * [(2 * math.prod(x) * x[1], [0], [0])],
@@ -107,12 +109,12 @@ _channel = Op(
 )
 _fast = Op(
     "fast_attention",
-    operands=_TRIPLE,
+    operands=_QKV,
     options="bool averaged",
-    check=lambda op, query, key, value, _: _check_triple(op, query, key, value),
+    check=lambda op, query, key, value, _: _check_qkv(op, query, key, value),
     allocate=lambda query, key, value, _: (
         _output(query, value),
-        _floats(query, key.shape[1], value.shape[1]),
+        _empty_float32(query, key.shape[1], value.shape[1]),
     ),
     reference=reference.fast_attention,
     kernels=_kernels("fast"),
@@ -131,7 +133,7 @@ def position_attention(
         query: [B, D, H, W], in any memory format. A channels-last query gives such a result.
         key: [B, D, h, w].
         value: [B, C, h, w].
-        heads: how many equal runs of channels attend on their own.
+        heads: how many equal groups of channels attend independently.
         scale: 1 in DANet; (D / heads) ** -0.5 in a transformer.
 
     Returns:
@@ -148,7 +150,7 @@ def channel_attention(x: Tensor) -> Tensor:
 
 @fx_leaf
 def fast_attention(query: Tensor, key: Tensor, value: Tensor, *, averaged: bool = False) -> Tensor:
-    """FANet's Q̂(K̂ᵀV), where each pixel's query and key have unit length. There is no softmax.
+    """FANet's Q̂(K̂ᵀV), where each pixel's query and key are L2-normalised. There is no softmax.
 
     Shapes are those of `position_attention`. `averaged` divides K̂ᵀV by the number of keys, while
     it is still float32.
@@ -165,9 +167,9 @@ def position_attention_map(
     heads: int = 1,
     scale: float = 1.0,
 ) -> Tensor:
-    """Where the chosen query pixels look: [B, heads, len(pixels_yx), h, w], each summing to 1."""
+    """Rows of the attention matrix: [B, heads, len(pixels_yx), h, w], each summing to 1."""
     op = "position_attention_map"
-    _check_triple(op, query, key, key, heads, scale)
+    _check_qkv(op, query, key, key, heads, scale)
     height, width = query.shape[2:]
     for y, x in pixels_yx:
         if not (0 <= y < height and 0 <= x < width):

@@ -8,19 +8,21 @@ from torch import Tensor
 
 from pano_kernels.ops._core import tensors
 from pano_kernels.ops.attention import summaries
-from pano_kernels.ops.attention.reference import SHORTEST_NORM, as_tokens
+from pano_kernels.ops.attention.reference import NORM_EPS, as_tokens
 
-# The most of the attention table that exists at once, unless a few rows of it are more.
-TABLE_BYTES = 64 * 2**20
-_FEWEST_ROWS = 16
-
-
-def _matrices(map: Tensor, heads: int) -> Tensor:
-    return as_tokens(map, heads).flatten(0, 1)
+# The largest chunk of the attention matrix that is materialised, unless a few rows exceed it.
+CHUNK_BYTES = 64 * 2**20
+_MIN_CHUNK_ROWS = 16
 
 
-def _table_rows(queries: Tensor, keys: Tensor, scale: float) -> Iterator[tuple[slice, Tensor]]:
-    step = max(_FEWEST_ROWS, TABLE_BYTES // (4 * len(keys) * keys.shape[2]))
+def _matrices(x: Tensor, heads: int) -> Tensor:
+    return as_tokens(x, heads).flatten(0, 1)
+
+
+def _attention_chunks(
+    queries: Tensor, keys: Tensor, scale: float
+) -> Iterator[tuple[slice, Tensor]]:
+    step = max(_MIN_CHUNK_ROWS, CHUNK_BYTES // (4 * len(keys) * keys.shape[2]))
     for start in range(0, queries.shape[2], step):
         rows = slice(start, start + step)
         yield rows, ((queries[..., rows] * scale).mT @ keys).softmax(-1)
@@ -35,17 +37,17 @@ class _Position:
     def forward(
         self,
         output: Tensor,
-        log_sums: Tensor,
+        logsumexp: Tensor,
         query: Tensor,
         key: Tensor,
         value: Tensor,
         heads: int,
         scale: float,
     ) -> None:
-        log_sums.zero_()  # Whole rows of the table need none.
+        logsumexp.zero_()  # Unused: the backward pass recomputes whole softmax rows.
         queries, keys, values = (_matrices(each, heads) for each in (query, key, value))
         with tensors.without_autocast(query):
-            for rows, weights in _table_rows(queries, keys, scale):
+            for rows, weights in _attention_chunks(queries, keys, scale):
                 _write(output, rows, values @ weights.mT)
 
     def backward(
@@ -53,7 +55,7 @@ class _Position:
         gradients: Sequence[Tensor | None],
         grad_output: Tensor,
         output: Tensor,
-        log_sums: Tensor,
+        logsumexp: Tensor,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -61,30 +63,30 @@ class _Position:
         scale: float,
     ) -> None:
         grad_query, grad_key, grad_value = gradients
-        queries, keys, values, upstream = (
+        queries, keys, values, grad_out = (
             _matrices(each, heads) for each in (query, key, value, grad_output)
         )
-        key_sums, value_sums = keys.new_zeros(keys.shape), values.new_zeros(values.shape)
+        key_acc, value_acc = keys.new_zeros(keys.shape), values.new_zeros(values.shape)
         with tensors.without_autocast(query):
-            for rows, weights in _table_rows(queries, keys, scale):
+            for rows, weights in _attention_chunks(queries, keys, scale):
                 if grad_value is not None:
-                    value_sums.baddbmm_(upstream[..., rows], weights)
+                    value_acc.baddbmm_(grad_out[..., rows], weights)
                 if grad_query is None and grad_key is None:
                     continue
-                grad_scores = (upstream[..., rows].mT @ values).mul_(weights)
+                grad_scores = (grad_out[..., rows].mT @ values).mul_(weights)
                 grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
                 if grad_query is not None:
                     _write(grad_query, rows, keys @ grad_scores.mT * scale)
                 if grad_key is not None:
-                    key_sums.baddbmm_(queries[..., rows], grad_scores, alpha=scale)
-        for gradient, sums in ((grad_key, key_sums), (grad_value, value_sums)):
+                    key_acc.baddbmm_(queries[..., rows], grad_scores, alpha=scale)
+        for gradient, acc in ((grad_key, key_acc), (grad_value, value_acc)):
             if gradient is not None:
-                _write(gradient, slice(None), sums)
+                _write(gradient, slice(None), acc)
 
 
-def _pixels(map: Tensor, unit: bool) -> Tensor:
-    pixels = _matrices(map, 1)
-    return F.normalize(pixels, dim=1, eps=SHORTEST_NORM) if unit else pixels
+def _pixels(x: Tensor, unit: bool) -> Tensor:
+    pixels = _matrices(x, 1)
+    return F.normalize(pixels, dim=1, eps=NORM_EPS) if unit else pixels
 
 
 def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
@@ -99,18 +101,18 @@ def _mix(
     through: Tensor | None = None,
     bounded: bool = False,
 ) -> None:
-    (matrix, map), *others = terms
+    (matrix, x), *others = terms
     with tensors.without_autocast(output):
-        total = matrix @ _pixels(map, unit)
-    for matrix, map in others:
-        total.baddbmm_(matrix, _pixels(map, unit))
+        acc = matrix @ _pixels(x, unit)
+    for matrix, x in others:
+        acc.baddbmm_(matrix, _pixels(x, unit))
     if through is not None:
         pixels = _pixels(through, False)
         norm = torch.linalg.vector_norm(pixels, dim=1, keepdim=True)
-        direction = torch.where(norm >= SHORTEST_NORM, pixels / norm, 0)
-        total -= direction * (direction * total).sum(1, keepdim=True)
-        total /= norm.clamp(min=SHORTEST_NORM)
-    _write(output, slice(None), total)
+        direction = torch.where(norm >= NORM_EPS, pixels / norm, 0)
+        acc -= direction * (direction * acc).sum(1, keepdim=True)
+        acc /= norm.clamp(min=NORM_EPS)
+    _write(output, slice(None), acc)
 
 
 position = _Position()

@@ -5,17 +5,17 @@ from torch import Tensor
 
 from pano_kernels.ops._core import tensors
 
-SHORTEST_NORM = 1e-12
+NORM_EPS = 1e-12
 
 
-def as_tokens(map: Tensor, heads: int = 1) -> Tensor:
-    """[B, heads, C / heads, H·W], in the type of sums."""
-    return map.to(tensors.compute_dtype(map.dtype)).flatten(2).unflatten(1, (heads, -1))
+def as_tokens(x: Tensor, heads: int = 1) -> Tensor:
+    """[B, heads, C / heads, H·W], in the accumulator type."""
+    return x.to(tensors.compute_dtype(x.dtype)).flatten(2).unflatten(1, (heads, -1))
 
 
-def _as_map(tokens: Tensor, like: Tensor) -> Tensor:
-    map = tokens.flatten(1, 2).unflatten(2, like.shape[2:]).to(like.dtype)
-    return map.contiguous(memory_format=tensors.memory_format(like))
+def _as_feature_map(tokens: Tensor, like: Tensor) -> Tensor:
+    x = tokens.flatten(1, 2).unflatten(2, like.shape[2:]).to(like.dtype)
+    return x.contiguous(memory_format=tensors.memory_format(like))
 
 
 def position_weights(query: Tensor, key: Tensor, heads: int, scale: float) -> Tensor:
@@ -28,7 +28,7 @@ def position_attention(
     query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float
 ) -> Tensor:
     with tensors.without_autocast(query):
-        return _as_map(
+        return _as_feature_map(
             as_tokens(value, heads) @ position_weights(query, key, heads, scale).mT, query
         )
 
@@ -36,13 +36,11 @@ def position_attention(
 def channel_attention(x: Tensor) -> Tensor:
     tokens = as_tokens(x)
     with tensors.without_autocast(x):
-        return _as_map((-(tokens @ tokens.mT)).softmax(-1) @ tokens, x)
+        return _as_feature_map((-(tokens @ tokens.mT)).softmax(-1) @ tokens, x)
 
 
 def fast_attention(query: Tensor, key: Tensor, value: Tensor, averaged: bool) -> Tensor:
     with tensors.without_autocast(query):
-        queries, keys = (
-            F.normalize(as_tokens(each), dim=2, eps=SHORTEST_NORM) for each in (query, key)
-        )
-        summary = as_tokens(value) @ keys.mT
-        return _as_map((summary / keys.shape[3] if averaged else summary) @ queries, query)
+        queries, keys = (F.normalize(as_tokens(each), dim=2, eps=NORM_EPS) for each in (query, key))
+        context = as_tokens(value) @ keys.mT
+        return _as_feature_map((context / keys.shape[3] if averaged else context) @ queries, query)

@@ -1,6 +1,7 @@
-"""Channel and fast attention, written once over the two products that each backend supplies.
+"""Channel and fast attention, written once over the two GEMMs that each backend supplies.
 
-Both ops sum the pixels into a small float32 matrix, and apply a matrix to each pixel.
+Both ops reduce the pixels to a small float32 Gram matrix, and then mix each pixel's channels with a
+matrix, as a 1×1 convolution does.
 """
 
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ from torch import Tensor
 
 class Gram(Protocol):
     def __call__(self, left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
-        """Σ over pixels of left · rightᵀ, in float32 parts [parts, B, left's C, right's C].
+        """left · rightᵀ over pixels, as float32 split-K partials [splits, B, left's C, right's C].
 
-        With `unit`, each pixel of `left` is first scaled to unit length.
+        With `unit`, each pixel of `left` is first L2-normalised.
         """
 
 
@@ -27,11 +28,11 @@ class Mix(Protocol):
         through: Tensor | None = None,
         bounded: bool = False,
     ) -> None:
-        """Fill `output` with the sum of matrix · map at each pixel, over one or two terms.
+        """Fill `output` with the sum of matrix · input at each pixel, over one or two terms.
 
-        With `unit`, each pixel of the map is first scaled to unit length. With `through`, the sum
-        is a gradient of that map's unit pixels, and is taken back to the map. `bounded` promises
-        that the matrices fit half precision.
+        With `unit`, each input pixel is first L2-normalised. With `through`, the sum is the
+        gradient of that tensor's normalised pixels, and is backpropagated through the
+        normalisation. `bounded` promises that the matrices fit half precision.
         """
 
 
@@ -57,19 +58,19 @@ class Fast(NamedTuple):
     mix: Mix
 
     def forward(
-        self, output: Tensor, summary: Tensor, query: Tensor, key: Tensor, value: Tensor,
+        self, output: Tensor, context: Tensor, query: Tensor, key: Tensor, value: Tensor,
         averaged: bool,
     ) -> None:  # fmt: skip
-        torch.sum(self.gram(key, value, unit=True), 0, out=summary)
+        torch.sum(self.gram(key, value, unit=True), 0, out=context)
         if averaged:
-            summary /= key.shape[2] * key.shape[3]
-        self.mix(output, (summary.mT, query), unit=True)
+            context /= key.shape[2] * key.shape[3]
+        self.mix(output, (context.mT, query), unit=True)
 
     def backward(
         self,
         gradients: Sequence[Tensor | None],
         grad_output: Tensor,
-        summary: Tensor,
+        context: Tensor,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -77,13 +78,13 @@ class Fast(NamedTuple):
     ) -> None:
         grad_query, grad_key, grad_value = gradients
         if grad_query is not None:
-            self.mix(grad_query, (summary, grad_output), through=query)
+            self.mix(grad_query, (context, grad_output), through=query)
         if grad_key is None and grad_value is None:
             return
-        grad_summary = self.gram(query, grad_output, unit=True).sum(0)
+        grad_context = self.gram(query, grad_output, unit=True).sum(0)
         if averaged:
-            grad_summary /= key.shape[2] * key.shape[3]
+            grad_context /= key.shape[2] * key.shape[3]
         if grad_key is not None:
-            self.mix(grad_key, (grad_summary, value), through=key)
+            self.mix(grad_key, (grad_context, value), through=key)
         if grad_value is not None:
-            self.mix(grad_value, (grad_summary.mT, key), unit=True)
+            self.mix(grad_value, (grad_context.mT, key), unit=True)

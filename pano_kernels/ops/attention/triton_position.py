@@ -1,185 +1,218 @@
-"""Position attention in Triton, bound by tensor-core products.
+"""Position attention in Triton, bound by tensor-core matmuls.
 
-A program owns OWN pixels of one side (queries or keys) and walks the other side STEP at a time,
-rebuilding its strip of the table. Wide values are cut into blocks of WIDTH channels, since their
-sums must fit in registers. Where the owning side is too short to fill the GPU, the walk is cut
-into `parts`, whose results the caller adds. Logarithms are to base 2.
+As in FlashAttention, a program keeps BLOCK_M pixels of the outer operand (queries or keys), streams
+the inner one BLOCK_N at a time, and recomputes its rows of the attention matrix. Wide values are
+tiled by BLOCK_V channels, since the accumulator must fit in registers. Where the outer operand is
+too short to fill the GPU, the inner loop is cut into `splits` (split-K), which the caller reduces.
+Logarithms are to base 2.
 """
 
 import triton
 import triton.language as tl
 
-from pano_kernels.ops._core.triton_launch import product
-from pano_kernels.ops.attention.triton_tiles import read, share_of, tile, write
+from pano_kernels.ops._core.triton_launch import mma
+from pano_kernels.ops.attention.triton_tiles import (
+    load_tile,
+    split_range,
+    store_tile,
+    tile_pointers,
+)
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _head(tensor, strides, map, CHANNELS: tl.constexpr, LAYER: tl.constexpr):
-    """Where a head starts. Maps number the heads of all batch entries, and of all parts."""
-    entry, head = (map // LAYER.heads).to(tl.int64), (map % LAYER.heads).to(tl.int64)
+def _head_pointer(tensor, strides, batch_head, CHANNELS: tl.constexpr, LAYER: tl.constexpr):
+    """Where a head starts. `batch_head` counts heads over all batch entries and splits."""
+    entry, head = (batch_head // LAYER.heads).to(tl.int64), (batch_head % LAYER.heads).to(tl.int64)
     return tensor + entry * strides[0] + head * CHANNELS * strides[1]
 
 
 @triton.jit
-def _pairs(
-    held, own, own_strides, first_own, owners, other, other_strides, first_other, others,
-    CHANNELS: tl.constexpr, STEP: tl.constexpr, LAYER: tl.constexpr,
+def _dot_tile(
+    resident, outer, outer_strides, outer_start, outer_len, inner, inner_strides, inner_start,
+    inner_len, CHANNELS: tl.constexpr, BLOCK_N: tl.constexpr, LAYER: tl.constexpr,
 ):  # fmt: skip
-    """Dot products [own, other] over all channels. `held` is the first block of the own side."""
-    OWN: tl.constexpr = held.shape[0]
-    BLOCK: tl.constexpr = held.shape[1]
-    total = tl.zeros((OWN, STEP), tl.float32)
+    """Dot products [outer, inner] over all channels. `resident` is the first outer block."""
+    BLOCK_M: tl.constexpr = resident.shape[0]
+    BLOCK: tl.constexpr = resident.shape[1]
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     if CHANNELS <= BLOCK:
-        right = read(other, other_strides, first_other, others, 0, CHANNELS, STEP, BLOCK, LAYER)
-        total = product(held, tl.trans(right), total, LAYER.tf32)
+        right = load_tile(
+            inner, inner_strides, inner_start, inner_len, 0, CHANNELS, BLOCK_N, BLOCK, LAYER
+        )
+        acc = mma(resident, tl.trans(right), acc, LAYER.tf32)
     else:
         for first in range(0, CHANNELS, BLOCK):
-            left = read(own, own_strides, first_own, owners, first, CHANNELS, OWN, BLOCK, LAYER)
-            right = read(
-                other, other_strides, first_other, others, first, CHANNELS, STEP, BLOCK, LAYER
+            left = load_tile(
+                outer, outer_strides, outer_start, outer_len, first, CHANNELS, BLOCK_M, BLOCK, LAYER
             )
-            total = product(left, tl.trans(right), total, LAYER.tf32)
-    return total
+            right = load_tile(
+                inner, inner_strides, inner_start, inner_len, first, CHANNELS, BLOCK_N, BLOCK, LAYER
+            )
+            acc = mma(left, tl.trans(right), acc, LAYER.tf32)
+    return acc
 
 
-@triton.jit(do_not_specialize=["maps", "parts"])
+@triton.jit(do_not_specialize=["batch_heads", "splits"])
 def attend(
-    own, other, values, output, log_sums,
-    own_strides, other_strides, value_strides, output_strides, scale, maps, parts, owners, others,
-    LAYER: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    outer, inner, values, output, logsumexp,
+    outer_strides, inner_strides, value_strides, output_strides, scale, batch_heads, splits,
+    outer_len, inner_len, LAYER: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """The output, where queries are the own side; else the gradient of the values."""
-    blocks: tl.constexpr = (LAYER.channels + WIDTH - 1) // WIDTH
-    strip, strips = tl.program_id(0) // blocks, tl.cdiv(owners, OWN)
-    first_channel, first_own = tl.program_id(0) % blocks * WIDTH, strip % strips * OWN
-    map, part = strip // strips % maps, strip // strips // maps
-    own = _head(own, own_strides, map, LAYER.depth, LAYER)
-    other = _head(other, other_strides, map, LAYER.depth, LAYER)
-    values = _head(values, value_strides, map, LAYER.channels, LAYER)
-    log_sums += map.to(tl.int64) * (owners if LAYER.own_queries else others)
+    """The output, where queries are the outer operand; else the gradient of the values."""
+    blocks: tl.constexpr = (LAYER.channels + BLOCK_V - 1) // BLOCK_V
+    row_block, row_blocks = tl.program_id(0) // blocks, tl.cdiv(outer_len, BLOCK_M)
+    first_channel = tl.program_id(0) % blocks * BLOCK_V
+    outer_start = row_block % row_blocks * BLOCK_M
+    batch_head = row_block // row_blocks % batch_heads
+    split = row_block // row_blocks // batch_heads
+    outer = _head_pointer(outer, outer_strides, batch_head, LAYER.depth, LAYER)
+    inner = _head_pointer(inner, inner_strides, batch_head, LAYER.depth, LAYER)
+    values = _head_pointer(values, value_strides, batch_head, LAYER.channels, LAYER)
+    logsumexp += batch_head.to(tl.int64) * (outer_len if LAYER.outer_queries else inner_len)
 
-    held = read(own, own_strides, first_own, owners, 0, LAYER.depth, OWN, DEPTH, LAYER)
-    total = tl.zeros((OWN, WIDTH), tl.float32)
-    largest, sums = tl.full((OWN,), -3e38, tl.float32), tl.zeros((OWN,), tl.float32)
-    first, last = share_of(others, part, parts, STEP)
-    for start in range(first, last, STEP):
-        scores = _pairs(
-            held, own, own_strides, first_own, owners, other, other_strides, start, others,
-            LAYER.depth, STEP, LAYER,
+    resident = load_tile(
+        outer, outer_strides, outer_start, outer_len, 0, LAYER.depth, BLOCK_M, BLOCK_D, LAYER
+    )
+    acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    row_max, row_sum = tl.full((BLOCK_M,), -3e38, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    first, last = split_range(inner_len, split, splits, BLOCK_N)
+    for start in range(first, last, BLOCK_N):
+        scores = _dot_tile(
+            resident, outer, outer_strides, outer_start, outer_len, inner, inner_strides, start,
+            inner_len, LAYER.depth, BLOCK_N, LAYER,
         ) * (scale * _LOG2_E)  # fmt: skip
-        column = start + tl.arange(0, STEP)
-        if LAYER.own_queries:
-            scores += tl.where(column < others, 0.0, -float("inf"))[None, :]
-            raised = tl.maximum(largest, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
-            largest, sums = raised, sums * fade + tl.sum(weights, 1)
-            total *= fade[:, None]
+        column = start + tl.arange(0, BLOCK_N)
+        if LAYER.outer_queries:
+            scores += tl.where(column < inner_len, 0.0, -float("inf"))[None, :]
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+            acc *= rescale[:, None]
         else:
             weights = tl.exp2(
-                scores - tl.load(log_sums + column, column < others, float("inf"))[None, :]
+                scores - tl.load(logsumexp + column, column < inner_len, float("inf"))[None, :]
             )
-        block = read(
-            values, value_strides, start, others, first_channel, LAYER.channels, STEP, WIDTH, LAYER
-        )
-        total = product(weights.to(block.dtype), block, total, LAYER.tf32)
+        block = load_tile(
+            values, value_strides, start, inner_len, first_channel, LAYER.channels, BLOCK_N,
+            BLOCK_V, LAYER,
+        )  # fmt: skip
+        acc = mma(weights.to(block.dtype), block, acc, LAYER.tf32)
 
-    if LAYER.own_queries:
-        total *= (1 / sums)[:, None]
-        row = first_own + tl.arange(0, OWN)
+    if LAYER.outer_queries:
+        acc *= (1 / row_sum)[:, None]
+        row = outer_start + tl.arange(0, BLOCK_M)
         if first_channel == 0:
-            tl.store(log_sums + row, largest + tl.log2(sums), row < owners)
-    output = _head(output, output_strides, part * maps + map, LAYER.channels, LAYER)
-    write(output, output_strides, first_own, owners, first_channel, total, LAYER.channels, LAYER)
+            tl.store(logsumexp + row, row_max + tl.log2(row_sum), row < outer_len)
+    output = _head_pointer(
+        output, output_strides, split * batch_heads + batch_head, LAYER.channels, LAYER
+    )
+    store_tile(
+        output, output_strides, outer_start, outer_len, first_channel, acc, LAYER.channels, LAYER
+    )
 
 
-@triton.jit(do_not_specialize=["maps"])
+@triton.jit(do_not_specialize=["batch_heads"])
 def mean_gradients(
-    output, grad_output, means, output_strides, grad_strides, maps, pixels,
-    LAYER: tl.constexpr, OWN: tl.constexpr, WIDTH: tl.constexpr,
+    output, grad_output, delta, output_strides, grad_strides, batch_heads, pixels,
+    LAYER: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """The mean gradient of each row of the table, which is the output times its gradient."""
-    strips = tl.cdiv(pixels, OWN)
-    map, start = tl.program_id(0) // strips, tl.program_id(0) % strips * OWN
-    output = _head(output, output_strides, map, LAYER.channels, LAYER)
-    grad_output = _head(grad_output, grad_strides, map, LAYER.channels, LAYER)
-    total = tl.zeros((OWN, WIDTH), tl.float32)
-    for first in range(0, LAYER.channels, WIDTH):
-        left = read(output, output_strides, start, pixels, first, LAYER.channels, OWN, WIDTH, LAYER)
-        right = read(
-            grad_output, grad_strides, start, pixels, first, LAYER.channels, OWN, WIDTH, LAYER
+    """FlashAttention's delta: for each query, the dot product of the output and its gradient."""
+    row_blocks = tl.cdiv(pixels, BLOCK_M)
+    batch_head, start = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks * BLOCK_M
+    output = _head_pointer(output, output_strides, batch_head, LAYER.channels, LAYER)
+    grad_output = _head_pointer(grad_output, grad_strides, batch_head, LAYER.channels, LAYER)
+    acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    for first in range(0, LAYER.channels, BLOCK_V):
+        left = load_tile(
+            output, output_strides, start, pixels, first, LAYER.channels, BLOCK_M, BLOCK_V, LAYER
         )
-        total += left.to(tl.float32) * right.to(tl.float32)
-    row = start + tl.arange(0, OWN)
-    tl.store(means + map.to(tl.int64) * pixels + row, tl.sum(total, 1), row < pixels)
+        right = load_tile(
+            grad_output, grad_strides, start, pixels, first, LAYER.channels, BLOCK_M, BLOCK_V, LAYER
+        )
+        acc += left.to(tl.float32) * right.to(tl.float32)
+    row = start + tl.arange(0, BLOCK_M)
+    tl.store(delta + batch_head.to(tl.int64) * pixels + row, tl.sum(acc, 1), row < pixels)
 
 
-@triton.jit(do_not_specialize=["maps", "parts"])
+@triton.jit(do_not_specialize=["batch_heads", "splits"])
 def score_gradients(
-    own, other, own_values, other_values, log_sums, means, grad_own, grad_other,
-    own_strides, other_strides, own_value_strides, other_value_strides,
-    grad_own_strides, grad_other_strides, scale, maps, parts, owners, others,
-    LAYER: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr,
+    outer, inner, outer_values, inner_values, logsumexp, delta, grad_outer, grad_inner,
+    outer_strides, inner_strides, outer_value_strides, inner_value_strides,
+    grad_outer_strides, grad_inner_strides, scale, batch_heads, splits, outer_len, inner_len,
+    LAYER: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """The own side's gradient and, by atomic adds, the other's if asked for.
+    """The outer operand's gradient and, by atomic adds, the inner one's if asked for.
 
     The queries' "values" are the gradient of the output.
     """
-    blocks: tl.constexpr = (LAYER.depth + DEPTH - 1) // DEPTH
-    strip, strips = tl.program_id(0) // blocks, tl.cdiv(owners, OWN)
-    channel, first_own = tl.program_id(0) % blocks * DEPTH, strip % strips * OWN
-    map, part = strip // strips % maps, strip // strips // maps
-    own = _head(own, own_strides, map, LAYER.depth, LAYER)
-    other = _head(other, other_strides, map, LAYER.depth, LAYER)
-    own_values = _head(own_values, own_value_strides, map, LAYER.channels, LAYER)
-    other_values = _head(other_values, other_value_strides, map, LAYER.channels, LAYER)
-    first_query = map.to(tl.int64) * (owners if LAYER.own_queries else others)
-    row = first_own + tl.arange(0, OWN)
-
-    held = read(own, own_strides, first_own, owners, channel, LAYER.depth, OWN, DEPTH, LAYER)
-    held_values = read(
-        own_values, own_value_strides, first_own, owners, 0, LAYER.channels, OWN, WIDTH, LAYER
+    blocks: tl.constexpr = (LAYER.depth + BLOCK_D - 1) // BLOCK_D
+    row_block, row_blocks = tl.program_id(0) // blocks, tl.cdiv(outer_len, BLOCK_M)
+    channel, outer_start = tl.program_id(0) % blocks * BLOCK_D, row_block % row_blocks * BLOCK_M
+    batch_head = row_block // row_blocks % batch_heads
+    split = row_block // row_blocks // batch_heads
+    outer = _head_pointer(outer, outer_strides, batch_head, LAYER.depth, LAYER)
+    inner = _head_pointer(inner, inner_strides, batch_head, LAYER.depth, LAYER)
+    outer_values = _head_pointer(
+        outer_values, outer_value_strides, batch_head, LAYER.channels, LAYER
     )
-    total = tl.zeros((OWN, DEPTH), tl.float32)
-    first, last = share_of(others, part, parts, STEP)
-    for start in range(first, last, STEP):
-        column = start + tl.arange(0, STEP)
-        if LAYER.own_queries:
-            query, exists, key_exists = (
-                row[:, None],
-                row[:, None] < owners,
-                column[None, :] < others,
-            )
-        else:
-            query, exists, key_exists = (
-                column[None, :],
-                column[None, :] < others,
-                row[:, None] < owners,
-            )
-        grad_weights = _pairs(
-            held_values, own_values, own_value_strides, first_own, owners,
-            other_values, other_value_strides, start, others, LAYER.channels, STEP, LAYER,
-        ) - tl.load(means + first_query + query, exists, 0.0)  # fmt: skip
-        scores = _pairs(
-            held, own, own_strides, first_own, owners, other, other_strides, start, others,
-            LAYER.depth, STEP, LAYER,
-        ) * (scale * _LOG2_E)  # fmt: skip
-        weights = tl.exp2(scores - tl.load(log_sums + first_query + query, exists, 0.0))
-        grad_scores = tl.where(key_exists, weights * grad_weights, 0.0).to(held.dtype)
-        block = read(other, other_strides, start, others, channel, LAYER.depth, STEP, DEPTH, LAYER)
-        total = product(grad_scores, block, total, LAYER.tf32)
-        if grad_other is not None:
-            share = product(
-                tl.trans(grad_scores), held, tl.zeros((STEP, DEPTH), tl.float32), LAYER.tf32
-            )
-            pointers, live = tile(
-                _head(grad_other, grad_other_strides, map, LAYER.depth, LAYER), grad_other_strides,
-                start, others, channel, LAYER.depth, STEP, DEPTH, LAYER,
-            )  # fmt: skip
-            tl.atomic_add(pointers, share * scale, live, "relaxed")
+    inner_values = _head_pointer(
+        inner_values, inner_value_strides, batch_head, LAYER.channels, LAYER
+    )
+    first_query = batch_head.to(tl.int64) * (outer_len if LAYER.outer_queries else inner_len)
+    row = outer_start + tl.arange(0, BLOCK_M)
 
-    grad_own = _head(grad_own, grad_own_strides, part * maps + map, LAYER.depth, LAYER)
-    write(grad_own, grad_own_strides, first_own, owners, channel, total * scale, LAYER.depth, LAYER)
+    resident = load_tile(
+        outer, outer_strides, outer_start, outer_len, channel, LAYER.depth, BLOCK_M, BLOCK_D, LAYER
+    )
+    resident_values = load_tile(
+        outer_values, outer_value_strides, outer_start, outer_len, 0, LAYER.channels, BLOCK_M,
+        BLOCK_V, LAYER,
+    )  # fmt: skip
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    first, last = split_range(inner_len, split, splits, BLOCK_N)
+    for start in range(first, last, BLOCK_N):
+        column = start + tl.arange(0, BLOCK_N)
+        if LAYER.outer_queries:
+            query = row[:, None]
+            query_valid, key_valid = query < outer_len, column[None, :] < inner_len
+        else:
+            query = column[None, :]
+            query_valid, key_valid = query < inner_len, row[:, None] < outer_len
+        grad_weights = _dot_tile(
+            resident_values, outer_values, outer_value_strides, outer_start, outer_len,
+            inner_values, inner_value_strides, start, inner_len, LAYER.channels, BLOCK_N, LAYER,
+        ) - tl.load(delta + first_query + query, query_valid, 0.0)  # fmt: skip
+        scores = _dot_tile(
+            resident, outer, outer_strides, outer_start, outer_len, inner, inner_strides, start,
+            inner_len, LAYER.depth, BLOCK_N, LAYER,
+        ) * (scale * _LOG2_E)  # fmt: skip
+        weights = tl.exp2(scores - tl.load(logsumexp + first_query + query, query_valid, 0.0))
+        grad_scores = tl.where(key_valid, weights * grad_weights, 0.0).to(resident.dtype)
+        block = load_tile(
+            inner, inner_strides, start, inner_len, channel, LAYER.depth, BLOCK_N, BLOCK_D, LAYER
+        )
+        acc = mma(grad_scores, block, acc, LAYER.tf32)
+        if grad_inner is not None:
+            partial = mma(
+                tl.trans(grad_scores),
+                resident,
+                tl.zeros((BLOCK_N, BLOCK_D), tl.float32),
+                LAYER.tf32,
+            )
+            pointers, valid = tile_pointers(
+                _head_pointer(grad_inner, grad_inner_strides, batch_head, LAYER.depth, LAYER),
+                grad_inner_strides, start, inner_len, channel, LAYER.depth, BLOCK_N, BLOCK_D, LAYER,
+            )  # fmt: skip
+            tl.atomic_add(pointers, partial * scale, valid, "relaxed")
+
+    grad_outer = _head_pointer(
+        grad_outer, grad_outer_strides, split * batch_heads + batch_head, LAYER.depth, LAYER
+    )
+    store_tile(
+        grad_outer, grad_outer_strides, outer_start, outer_len, channel, acc * scale, LAYER.depth,
+        LAYER,
+    )  # fmt: skip

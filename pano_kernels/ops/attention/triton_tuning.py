@@ -3,27 +3,27 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pano_kernels.ops._core.triton_launch import Config, Kernel, blocks_of, covering
-from pano_kernels.ops.attention import triton_position, triton_summaries
+from pano_kernels.ops._core.triton_launch import Config, Kernel, cdiv, mma_size
+from pano_kernels.ops.attention import triton_gram, triton_position
 
 
-class Heads(NamedTuple):
-    """Position attention without its picture sizes. `depth` and `channels` are a head's."""
+class AttentionLayer(NamedTuple):
+    """Position attention without its image sizes. `depth` and `channels` are a head's."""
 
     heads: int
     depth: int
     channels: int
-    own_queries: bool
+    outer_queries: bool
     planar: bool
     half: bool
     tf32: bool
-    wide: bool
-    roomy: bool
+    int64_indices: bool
+    large_smem: bool
     small: bool  # too few pixels to fill the GPU with large tiles
 
 
-class Matrix(NamedTuple):
-    """The matrix that a product of summaries.py makes or applies."""
+class GemmLayer(NamedTuple):
+    """The matrix that `gram` computes or `mix` applies."""
 
     rows: int
     columns: int
@@ -32,19 +32,19 @@ class Matrix(NamedTuple):
     planar: bool
     half: bool
     tf32: bool
-    wide: bool
-    roomy: bool
+    int64_indices: bool
+    large_smem: bool
 
 
-class Strip(NamedTuple):
-    own: int
+class AttentionTile(NamedTuple):
+    outer: int
     step: int
     width: int
     warps: int
     stages: int
 
 
-class Block(NamedTuple):
+class GemmTile(NamedTuple):
     pixels: int
     rows: int
     columns: int
@@ -52,92 +52,95 @@ class Block(NamedTuple):
     stages: int
 
 
-def fit_strips(layer: Heads, strips: Iterable[Strip]) -> list[Config]:
-    depth, channels = min(64, covering(layer.depth)), covering(layer.channels)
+def fit_attention_tiles(layer: AttentionLayer, tiles: Iterable[AttentionTile]) -> list[Config]:
+    depth, channels = min(64, mma_size(layer.depth)), mma_size(layer.channels)
     configs = (
-        Config((s.own, s.step, depth, min(s.width, channels)), s.warps, s.stages) for s in strips
+        Config((s.outer, s.step, depth, min(s.width, channels)), s.warps, s.stages) for s in tiles
     )
     return list(dict.fromkeys(configs))
 
 
-def fit_blocks(layer: Matrix, blocks: Iterable[Block]) -> list[Config]:
-    rows, columns = covering(layer.rows), covering(layer.columns)
+def fit_gemm_tiles(layer: GemmLayer, tiles: Iterable[GemmTile]) -> list[Config]:
+    rows, columns = mma_size(layer.rows), mma_size(layer.columns)
     configs = (
         Config((b.pixels, min(b.rows, rows), min(b.columns, columns)), b.warps, b.stages)
-        for b in blocks
+        for b in tiles
     )
     return list(dict.fromkeys(configs))
 
 
-def _attend_tiles(layer: Heads) -> list[Config]:
+def _attend_tiles(layer: AttentionLayer) -> list[Config]:
     if layer.half:
-        strips = [Strip(64, 64, 128, 4, 2), Strip(128, 64, 256, 8, 3 if layer.roomy else 2)]
-        strips += [Strip(64, 64, 256, 4, 2)] if layer.roomy else []
+        tiles = [
+            AttentionTile(64, 64, 128, 4, 2),
+            AttentionTile(128, 64, 256, 8, 3 if layer.large_smem else 2),
+        ]
+        tiles += [AttentionTile(64, 64, 256, 4, 2)] if layer.large_smem else []
     else:
-        strips = [Strip(64, 32, 128, 4, 1)]
-        strips += [Strip(128, 32, 128, 8, 2)] if layer.roomy else [Strip(64, 32, 128, 8, 2)]
-    return fit_strips(layer, strips)
+        tiles = [AttentionTile(64, 32, 128, 4, 1)]
+        tiles += [AttentionTile(128 if layer.large_smem else 64, 32, 128, 8, 2)]
+    return fit_attention_tiles(layer, tiles)
 
 
-def _score_tiles(layer: Heads) -> list[Config]:
+def _score_tiles(layer: AttentionLayer) -> list[Config]:
     if layer.half:
-        strips = [Strip(64, 64, 64, 4, 3), Strip(128, 64, 64, 8, 3)]
-        strips += [Strip(128, 128, 64, 8, 3)] if layer.roomy else []
-    elif layer.roomy:
-        strips = [Strip(64, 32, 32, 4, 2), Strip(128, 32, 32, 8, 3)]
+        tiles = [AttentionTile(64, 64, 64, 4, 3), AttentionTile(128, 64, 64, 8, 3)]
+        tiles += [AttentionTile(128, 128, 64, 8, 3)] if layer.large_smem else []
+    elif layer.large_smem:
+        tiles = [AttentionTile(64, 32, 32, 4, 2), AttentionTile(128, 32, 32, 8, 3)]
     else:
-        strips = [Strip(32, 32, 32, 4, 2), Strip(64, 32, 32, 8, 2)]
-    return fit_strips(layer, strips)
+        tiles = [AttentionTile(32, 32, 32, 4, 2), AttentionTile(64, 32, 32, 8, 2)]
+    return fit_attention_tiles(layer, tiles)
 
 
-def _mean_tiles(layer: Heads) -> list[Config]:
-    return [Config((32, min(128, covering(layer.channels))))]
+def _mean_tiles(layer: AttentionLayer) -> list[Config]:
+    return [Config((32, min(128, mma_size(layer.channels))))]
 
 
-def _gram_tiles(layer: Matrix) -> list[Config]:
-    columns = 128 if layer.half or layer.roomy else 64
-    large = Block(64 if layer.half else 32, 128, columns, 8, 3)
-    return fit_blocks(layer, [Block(32, 64, 64, 4, 2), large])
+def _gram_tiles(layer: GemmLayer) -> list[Config]:
+    columns = 128 if layer.half or layer.large_smem else 64
+    large = GemmTile(64 if layer.half else 32, 128, columns, 8, 3)
+    return fit_gemm_tiles(layer, [GemmTile(32, 64, 64, 4, 2), large])
 
 
-def _mix_tiles(layer: Matrix) -> list[Config]:
-    large = Block(128, 128 if layer.half or layer.roomy else 64, 32, 8, 3)
-    return fit_blocks(layer, [Block(64, 64, 32, 4, 2), large])
+def _mix_tiles(layer: GemmLayer) -> list[Config]:
+    large = GemmTile(128, 128 if layer.half or layer.large_smem else 64, 32, 8, 3)
+    return fit_gemm_tiles(layer, [GemmTile(64, 64, 32, 4, 2), large])
 
 
-def _strips(scalars: tuple[Any, ...], own: int) -> int:
-    maps, parts, owners, _ = scalars[-4:]
-    return int(maps * parts * blocks_of(owners, own))
+def _row_blocks(scalars: tuple[Any, ...], outer: int) -> int:
+    batch_heads, splits, outer_len, _ = scalars[-4:]
+    return int(batch_heads * splits * cdiv(outer_len, outer))
 
 
-def _attend_programs(layer: Heads, scalars: tuple[Any, ...], *constants: int) -> int:
-    own, _, _, width = constants
-    return _strips(scalars, own) * blocks_of(layer.channels, width)
+def _attend_programs(layer: AttentionLayer, scalars: tuple[Any, ...], *constants: int) -> int:
+    outer, _, _, width = constants
+    return _row_blocks(scalars, outer) * cdiv(layer.channels, width)
 
 
-def _score_programs(layer: Heads, scalars: tuple[Any, ...], *constants: int) -> int:
-    own, _, depth, _ = constants
-    return _strips(scalars, own) * blocks_of(layer.depth, depth)
+def _score_programs(layer: AttentionLayer, scalars: tuple[Any, ...], *constants: int) -> int:
+    outer, _, depth, _ = constants
+    return _row_blocks(scalars, outer) * cdiv(layer.depth, depth)
 
 
-def _mean_programs(layer: Heads, scalars: tuple[Any, ...], own: int, width: int) -> int:
-    return int(scalars[-2] * blocks_of(scalars[-1], own))
+def _mean_programs(layer: AttentionLayer, scalars: tuple[Any, ...], outer: int, width: int) -> int:
+    return int(scalars[-2] * cdiv(scalars[-1], outer))
 
 
-def _gram_programs(layer: Matrix, scalars: tuple[Any, ...], *constants: int) -> int:
-    (batch, parts, _), (_, rows, columns) = scalars[-3:], constants
-    return int(batch * parts * blocks_of(layer.rows, rows) * blocks_of(layer.columns, columns))
+def _gram_programs(layer: GemmLayer, scalars: tuple[Any, ...], *constants: int) -> int:
+    (batch, splits, _), (_, rows, columns) = scalars[-3:], constants
+    return int(batch * splits * cdiv(layer.rows, rows) * cdiv(layer.columns, columns))
 
 
-def _mix_programs(layer: Matrix, scalars: tuple[Any, ...], *constants: int) -> int:
+def _mix_programs(layer: GemmLayer, scalars: tuple[Any, ...], *constants: int) -> int:
     (batch, count), (pixels, rows, _) = scalars[-2:], constants
-    return int(batch * blocks_of(count, pixels) * blocks_of(layer.rows, rows))
+    return int(batch * cdiv(count, pixels) * cdiv(layer.rows, rows))
 
 
 attend = Kernel(triton_position.attend, _attend_tiles, _attend_programs)
 mean_gradients = Kernel(triton_position.mean_gradients, _mean_tiles, _mean_programs)
 score_gradients = Kernel(
-    triton_position.score_gradients, _score_tiles, _score_programs, ["grad_other"]
+    triton_position.score_gradients, _score_tiles, _score_programs, ["grad_inner"]
 )
-gram = Kernel(triton_summaries.gram, _gram_tiles, _gram_programs)
-mix = Kernel(triton_summaries.mix, _mix_tiles, _mix_programs)
+gram = Kernel(triton_gram.gram, _gram_tiles, _gram_programs)
+mix = Kernel(triton_gram.mix, _mix_tiles, _mix_programs)

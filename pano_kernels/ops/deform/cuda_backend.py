@@ -1,6 +1,6 @@
 """Runs the deformable ops on the CUDA C++ kernels and cuBLAS, a bounded tile of pixels at a time.
 
-All arithmetic is float32. Products use `out=`, which autocast leaves alone.
+All arithmetic is float32. GEMMs use `out=`, which autocast leaves alone.
 """
 
 import itertools
@@ -28,14 +28,14 @@ def _copy_channels(target: Tensor, source: Tensor, runs: int) -> None:
 
 
 def _boxes(g: Geometry, pixel_bytes: int) -> Iterator[Box]:
-    """Cut the output into even boxes of whole pictures, else whole rows, else parts of a row."""
-    room = max(1, TILE_BYTES // pixel_bytes)
+    """Cut the output into even boxes of whole images, else whole rows, else parts of a row."""
+    budget = max(1, TILE_BYTES // pixel_bytes)
     cuts = []
     for size in (g.out_width, g.out_height, g.batch):
-        count = -(-size // max(1, room))
+        count = -(-size // max(1, budget))
         step = -(-size // count)
         cuts.append([slice(start, start + step) for start in range(0, size, step)])
-        room //= size
+        budget //= size
     for entries, rows, columns in itertools.product(*reversed(cuts)):
         yield entries, slice(None), rows, columns
 
@@ -47,26 +47,32 @@ class _Tile(NamedTuple):
 
 
 def _tiles(
-    g: Geometry, packed: Tensor, offset: Tensor, mask: Tensor | None, planar: bool, spare: int = 0
+    g: Geometry,
+    packed: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    planar: bool,
+    bias_columns: int = 0,
 ) -> Iterator[_Tile]:
-    """Each box with room for its samples, followed in each group by `spare` columns of ones."""
+    """Each box with its im2col buffer, where each group ends in `bias_columns` columns of ones."""
     depth = packed.shape[1] // g.groups * g.taps
     flat = columns = None
-    for box in _boxes(g, 4 * (g.groups * (depth + spare) + g.out_channels)):
+    for box in _boxes(g, 4 * (g.groups * (depth + bias_columns) + g.out_channels)):
         offsets = offset[box]
         batch, _, height, width = offsets.shape
         pixels = batch * height * width
         if columns is None or columns.shape[1] != pixels:
-            size = pixels * g.groups * (depth + spare)
+            size = pixels * g.groups * (depth + bias_columns)
             if flat is None:  # The first box is the largest.
                 flat = packed.new_empty(size, dtype=torch.float32)
             columns = _by_group(flat[:size], g.groups, pixels, planar)
-            if spare:
+            if bias_columns:
                 columns[..., depth:] = 1
         description = (
             g._replace(batch=batch, out_height=height, out_width=width),
-            box[2].start, box[3].start, g.segment, packing.padded_segment(g), planar, depth + spare,
-            native.view(packed[box[0]]), native.view(offsets), _view(mask, box),
+            box[2].start, box[3].start, g.segment, packing.padded_segment(g), planar,
+            depth + bias_columns, native.view(packed[box[0]]), native.view(offsets),
+            _view(mask, box),
             native.view(columns),
         )  # fmt: skip
         yield _Tile(box, columns, description)
@@ -86,7 +92,7 @@ def _by_group(flat: Tensor, groups: int, pixels: int, planar: bool) -> Tensor:
 def _as_matrix(part: Tensor, groups: int) -> tuple[Tensor, Tensor | None]:
     """A box of outputs as float32 [groups, pixels, channels].
 
-    Where no view of it is such, this is fresh memory, which is also returned as a map to copy.
+    If no view has that layout, this is a staging buffer, also returned as [B, C, h, w] to copy.
     """
     batch, channels, height, width = part.shape
     planar = part.stride(3) <= part.stride(1)
@@ -103,10 +109,10 @@ def _as_matrix(part: Tensor, groups: int) -> tuple[Tensor, Tensor | None]:
             return _by_group(flat, groups, batch * height * width, False), None
     flat = part.new_empty(part.numel(), dtype=torch.float32)
     if planar:
-        as_map = flat.view(channels, batch, height, width).transpose(0, 1)
+        staging = flat.view(channels, batch, height, width).transpose(0, 1)
     else:
-        as_map = flat.view(batch, height, width, channels).permute(0, 3, 1, 2)
-    return _by_group(flat, groups, batch * height * width, planar), as_map
+        staging = flat.view(batch, height, width, channels).permute(0, 3, 1, 2)
+    return _by_group(flat, groups, batch * height * width, planar), staging
 
 
 def _rows(packed_weight: Tensor, g: Geometry) -> Tensor:
@@ -126,18 +132,18 @@ def forward(
     g = describe(input, offset, weight, window, wrap)
     planar = packing.is_planar(g, offset)
     packed = packing.pack(input, g, _copy_channels, planar)
-    matrix, spare = _rows(packing.pack(weight, g, _copy_channels), g).float(), 0
+    matrix, bias_columns = _rows(packing.pack(weight, g, _copy_channels), g).float(), 0
     if bias is not None:
-        # The product adds the bias, through a column of ones, and so saves a pass over the output.
-        spare = _ALIGNED_COLUMNS
-        zeros = matrix.new_zeros(*matrix.shape[:2], spare - 1)
+        # The GEMM adds the bias, through a column of ones, and so saves a pass over the output.
+        bias_columns = _ALIGNED_COLUMNS
+        zeros = matrix.new_zeros(*matrix.shape[:2], bias_columns - 1)
         matrix = torch.cat([matrix, bias.reshape(g.groups, -1, 1), zeros], 2)
-    for tile in _tiles(g, packed, offset, mask, planar, spare):
+    for tile in _tiles(g, packed, offset, mask, planar, bias_columns):
         native.module("cuda").deform_sample(tile.description, native.queue(input))
-        result, as_map = _as_matrix(output[tile.box], g.groups)
+        result, staging = _as_matrix(output[tile.box], g.groups)
         torch.bmm(tile.columns, matrix.mT, out=result)
-        if as_map is not None:
-            output[tile.box] = as_map
+        if staging is not None:
+            output[tile.box] = staging
 
 
 def backward(
@@ -163,27 +169,27 @@ def backward(
     )
     packed = packing.pack(input, g, _copy_channels, planar)
     matrix = _rows(packing.pack(weight, g, _copy_channels), g).float()
-    input_sums = None if grads.input is None else packing.accumulator(grads.input, g, planar)
-    weight_sums = None if grads.weight is None else packing.accumulator(grads.weight, g)
+    input_acc = None if grads.input is None else packing.accumulator(grads.input, g, planar)
+    weight_acc = None if grads.weight is None else packing.accumulator(grads.weight, g)
     vector_atomics = has_vector_atomics(input.device)
 
     for tile in _tiles(g, packed, offset, mask, planar):
-        upstream, as_map = _as_matrix(grad_output[tile.box], g.groups)
-        if as_map is not None:
-            as_map.copy_(grad_output[tile.box])
+        grad_matrix, staging = _as_matrix(grad_output[tile.box], g.groups)
+        if staging is not None:
+            staging.copy_(grad_output[tile.box])
         if scatters:
-            torch.bmm(upstream, matrix, out=tile.columns)
-            sums = None if input_sums is None else native.view(input_sums[tile.box[0]])
-            moved = _view(grads.offset, tile.box), _view(grads.mask, tile.box)
-            wanted = (sums, *moved, weight_sums is not None, vector_atomics)
+            torch.bmm(grad_matrix, matrix, out=tile.columns)
+            acc_view = None if input_acc is None else native.view(input_acc[tile.box[0]])
+            position_grads = _view(grads.offset, tile.box), _view(grads.mask, tile.box)
+            wanted = (acc_view, *position_grads, weight_acc is not None, vector_atomics)
             kernels.deform_scatter(tile.description, wanted, queue)
         else:
             kernels.deform_sample(tile.description, queue)
-        if weight_sums is not None:
-            _rows(weight_sums, g).baddbmm_(upstream.mT, tile.columns)
+        if weight_acc is not None:
+            _rows(weight_acc, g).baddbmm_(grad_matrix.mT, tile.columns)
 
-    packing.unpack(grads.input, input_sums, g, _copy_channels)
-    packing.unpack(grads.weight, weight_sums, g, _copy_channels)
+    packing.unpack(grads.input, input_acc, g, _copy_channels)
+    packing.unpack(grads.weight, weight_acc, g, _copy_channels)
 
 
 def has_vector_atomics(device: torch.device) -> bool:

@@ -91,7 +91,7 @@ def deform_conv2d(
         weight: [O, C / groups, kh, kw].
         bias: [O].
         stride, padding, dilation: as in `torch.nn.functional.conv2d`.
-        mask: [B, G·kh·kw, h, w], a factor on each sample.
+        mask: [B, G·kh·kw, h, w], which scales each sample.
         wrap: join the left and right edges, for padding and offsets alike.
 
     Returns:
@@ -124,7 +124,7 @@ def deform_mlp(
         offset: [B, 2C, H, W] in pixels, as a (dy, dx) pair per channel.
         weight: [O, C].
         bias: [O].
-        mask: [B, C, H, W], a factor on each sample.
+        mask: [B, C, H, W], which scales each sample.
         wrap: join the left and right edges.
 
     Returns:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# Kernels keep coordinates and pixel numbers in 32 bits; only addresses are 64-bit.
+# Kernels keep coordinates and pixel indices in 32 bits; only addresses are 64-bit.
 MAX_SIDE = 2**29
 MAX_PIXELS = 2**30
 
@@ -86,18 +86,18 @@ def check_shapes(
     batch, channels, height, width = input
     out_channels, group_channels, kernel_h, kernel_w = weight
     taps = kernel_h * kernel_w
-    for name, pair, least in (
+    for name, pair, minimum in (
         ("stride", window[0:2], 1),
         ("padding", window[2:4], 0),
         ("dilation", window[4:6], 1),
     ):
-        if not (least <= pair[0] <= MAX_SIDE and least <= pair[1] <= MAX_SIDE):
-            raise ValueError(f"{op}: {name} must be from {least} to 2^29, got {tuple(pair)}")
+        if not (minimum <= pair[0] <= MAX_SIDE and minimum <= pair[1] <= MAX_SIDE):
+            raise ValueError(f"{op}: {name} must be from {minimum} to 2^29, got {tuple(pair)}")
     if out_channels == 0 or group_channels == 0 or taps == 0:
         raise ValueError(f"{op}: weight must not be empty, got shape {list(weight)}")
     if channels % group_channels != 0:
         raise ValueError(
-            f"{op}: weight takes {group_channels} channels a group, "
+            f"{op}: weight takes {group_channels} channels per group, "
             f"which does not divide the input's {channels}"
         )
     if out_channels % (channels // group_channels) != 0:
@@ -106,7 +106,7 @@ def check_shapes(
             f"which its {channels // group_channels} groups do not divide"
         )
     if bias is not None and bias[0] != out_channels:
-        raise ValueError(f"{op}: bias needs {out_channels} values, one an output, got {bias[0]}")
+        raise ValueError(f"{op}: bias needs {out_channels} values, one per output, got {bias[0]}")
 
     padded_h, padded_w = height + 2 * window[2], width + 2 * window[3]
     span_h, span_w = window[4] * (kernel_h - 1) + 1, window[5] * (kernel_w - 1) + 1
@@ -115,7 +115,7 @@ def check_shapes(
             f"{op}: input is {padded_h}x{padded_w} with padding; a side's limit is 2^29"
         )
     if height * (width + 2) > MAX_PIXELS:
-        raise ValueError(f"{op}: input is {height}x{width}; a picture's limit is 2^30 pixels")
+        raise ValueError(f"{op}: input is {height}x{width}; an image's limit is 2^30 pixels")
     if padded_h < span_h or padded_w < span_w:
         raise ValueError(
             f"{op}: input is {padded_h}x{padded_w} with padding, "
@@ -125,7 +125,7 @@ def check_shapes(
 
     if offset[1] == 0 or offset[1] % (2 * taps) != 0:
         raise ValueError(
-            f"{op}: offset needs {2 * taps} channels an offset group for a {kernel_h}x{kernel_w} "
+            f"{op}: offset needs {2 * taps} channels per offset group for a {kernel_h}x{kernel_w} "
             f"kernel, got {offset[1]}; supply a y and an x per tap"
         )
     offset_groups = offset[1] // (2 * taps)

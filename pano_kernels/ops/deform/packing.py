@@ -1,6 +1,6 @@
 """How the GPU backends lay channels out, so that a sample's channels load as whole vectors.
 
-A segment is a run of channels that share a weight group and an offset group. A packed map is
+A segment is a run of channels that share a weight group and an offset group. A packed tensor is
 channels-last, with each segment padded by zeros to a width that vector loads divide. Packing the
 weight the same way orders each output's row by tap, segment, then channel.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from pano_kernels.ops._core import tensors
 from pano_kernels.ops.deform.geometry import Geometry
 
-# copy(target, source, segments) between dense maps, cutting or zero-padding each segment.
+# copy(target, source, segments) between dense tensors, cutting or zero-padding each segment.
 Copy = Callable[[Tensor, Tensor, int], None]
 
 
@@ -23,7 +23,7 @@ def padded_segment(g: Geometry) -> int:
 
 
 def is_planar(g: Geometry, offset: Tensor) -> bool:
-    """Whether to sample [B, C, H, W] unpacked: each channel moves alone, and so lie its offsets."""
+    """Whether to sample [B, C, H, W] unpacked: every channel has its own planar offsets."""
     return g.channels == g.offset_groups and offset.stride(3) <= offset.stride(1)
 
 
@@ -54,7 +54,7 @@ def pack(tensor: Tensor, g: Geometry, copy: Copy, planar: bool = False) -> Tenso
 
 
 def accumulator(gradient: Tensor, g: Geometry, planar: bool = False) -> Tensor:
-    """Packed float32 zeros in which to sum `gradient`: the gradient itself, where it is such."""
+    """A zeroed, packed float32 accumulator for `gradient`: the gradient itself, if it qualifies."""
     layout = torch.contiguous_format if planar else torch.channels_last
     if (
         gradient.dtype == torch.float32

@@ -1,7 +1,7 @@
 """The deformable ops on torch's own float32 ops, a strip of rows at a time: where no kernel runs.
 
 The input becomes a matrix with a row of channels for each pixel and offset group, and a last row
-of zeros for all that lies outside. A sample is a weighted bag of four of its rows.
+of zeros for all that lies outside. A sample is a weighted `embedding_bag` of four of its rows.
 """
 
 import itertools
@@ -16,9 +16,9 @@ from pano_kernels.ops._core import sampling, tensors
 from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 from pano_kernels.ops.deform.reference import tap_positions
 
-# Of working memory. A CPU's stays near its cache, and a GPU needs few launches.
+# Of scratch memory. A CPU's stays near its cache, and a GPU needs few launches.
 STRIP_BYTES = {"cpu": 16 * 2**20, "other": 256 * 2**20}
-_BYTES_A_SAMPLE, _BYTES_A_CHANNEL = 160, 12
+_BYTES_PER_SAMPLE, _BYTES_PER_CHANNEL = 160, 12
 
 Axis = list[tuple[Tensor, Tensor, Tensor]]
 
@@ -26,14 +26,14 @@ Axis = list[tuple[Tensor, Tensor, Tensor]]
 class _Strip(NamedTuple):
     """Its samples are [batch, offset groups, taps, pixels]."""
 
-    place: tuple[slice, slice, slice]  # in a [B, C, h, w]
+    index: tuple[slice, slice, slice]  # in a [B, C, h, w]
     rows: Tensor  # [samples, 4]: of the input's matrix
-    down: Axis
-    across: Axis
+    y_axis: Axis
+    x_axis: Axis
     mask: Tensor | float
 
     def bilinear_weights(self) -> list[Tensor]:
-        return [y[1] * x[1] for y, x in itertools.product(self.down, self.across)]
+        return [y[1] * x[1] for y, x in itertools.product(self.y_axis, self.x_axis)]
 
     def samples(self, matrix: Tensor) -> Tensor:
         weights = torch.stack([each * self.mask for each in self.bilinear_weights()], -1)
@@ -43,27 +43,29 @@ class _Strip(NamedTuple):
 
 
 def _strips(offset: Tensor, mask: Tensor | None, g: Geometry) -> Iterator[_Strip]:
-    a_row = (
-        g.taps * g.out_width * (g.offset_groups * _BYTES_A_SAMPLE + g.channels * _BYTES_A_CHANNEL)
+    row_bytes = (
+        g.taps
+        * g.out_width
+        * (g.offset_groups * _BYTES_PER_SAMPLE + g.channels * _BYTES_PER_CHANNEL)
     )
-    height = max(1, STRIP_BYTES["cpu" if offset.is_cpu else "other"] // a_row)
+    height = max(1, STRIP_BYTES["cpu" if offset.is_cpu else "other"] // row_bytes)
     entries, pixels = max(1, height // g.out_height), g.height * g.width
-    maps = torch.arange(g.batch * g.offset_groups, device=offset.device).view(g.batch, -1, 1, 1)
+    planes = torch.arange(g.batch * g.offset_groups, device=offset.device).view(g.batch, -1, 1, 1)
     positions = torch.broadcast_tensors(*tap_positions(g, offset.device))
     for entry, top in itertools.product(range(0, g.batch, entries), range(0, g.out_height, height)):
-        place = slice(entry, entry + entries), slice(None), slice(top, top + height)
-        y, x = (each[:, :, place[2]].reshape(g.taps, -1) for each in positions)
+        index = slice(entry, entry + entries), slice(None), slice(top, top + height)
+        y, x = (each[:, :, index[2]].reshape(g.taps, -1) for each in positions)
         shape = -1, g.offset_groups, *y.shape
-        dy, dx = (offset[place][:, axis::2].float().reshape(shape) for axis in range(2))
-        down = list(sampling.neighbours(y, dy, g.height, False))
-        across = list(sampling.neighbours(x, dx, g.width, g.wrap))
-        first, outside = maps[place[0]] * pixels, maps.numel() * pixels
+        dy, dx = (offset[index][:, axis::2].float().reshape(shape) for axis in range(2))
+        y_axis = list(sampling.neighbours(y, dy, g.height, False))
+        x_axis = list(sampling.neighbours(x, dx, g.width, g.wrap))
+        first, outside = planes[index[0]] * pixels, planes.numel() * pixels
         rows = [
             torch.where(y_inside & x_inside, first + row * g.width + column, outside)
-            for (row, _, y_inside), (column, _, x_inside) in itertools.product(down, across)
+            for (row, _, y_inside), (column, _, x_inside) in itertools.product(y_axis, x_axis)
         ]
-        factor = 1.0 if mask is None else mask[place].float().reshape(shape)
-        yield _Strip(place, torch.stack(rows, -1).view(-1, 4), down, across, factor)
+        modulation = 1.0 if mask is None else mask[index].float().reshape(shape)
+        yield _Strip(index, torch.stack(rows, -1).view(-1, 4), y_axis, x_axis, modulation)
 
 
 def _zero_matrix(input: Tensor, g: Geometry) -> Tensor:
@@ -71,19 +73,19 @@ def _zero_matrix(input: Tensor, g: Geometry) -> Tensor:
     return input.new_zeros(rows, g.channels // g.offset_groups, dtype=torch.float32)
 
 
-def _as_map(matrix: Tensor, g: Geometry) -> Tensor:
+def _as_feature_map(matrix: Tensor, g: Geometry) -> Tensor:
     """A view, [B, offset groups, their channels, H, W]."""
     return matrix[:-1].view(g.batch, g.offset_groups, g.height, g.width, -1).movedim(4, 2)
 
 
 def _as_matrix(input: Tensor, g: Geometry) -> Tensor:
     matrix = _zero_matrix(input, g)
-    _as_map(matrix, g).copy_(input.unflatten(1, (g.offset_groups, -1)))
+    _as_feature_map(matrix, g).copy_(input.unflatten(1, (g.offset_groups, -1)))
     return matrix
 
 
 def _columns(samples: Tensor, g: Geometry) -> Tensor:
-    """The GEMM's right side: [batch, groups, channels and taps, pixels]."""
+    """The im2col matrix: [batch, groups, channels and taps, pixels]."""
     return samples.movedim(4, 2).reshape(len(samples), g.groups, -1, samples.shape[3])
 
 
@@ -103,35 +105,37 @@ def forward(
     matrix, kernel = _as_matrix(input, g), _kernel(weight, g)
     with tensors.without_autocast(input):
         for strip in _strips(offset, mask, g):
-            sums = kernel @ _columns(strip.samples(matrix), g)
-            _write(output[strip.place], sums if bias is None else sums + bias.view(g.groups, -1, 1))
+            acc = kernel @ _columns(strip.samples(matrix), g)
+            _write(output[strip.index], acc if bias is None else acc + bias.view(g.groups, -1, 1))
 
 
-def _scatter(sums: Tensor, strip: _Strip, grad_samples: Tensor) -> None:
-    """In a fixed order. On a GPU that takes a sort, whose check of the indices would wait."""
+def _scatter(acc: Tensor, strip: _Strip, grad_samples: Tensor) -> None:
+    """In a fixed order. On a GPU that takes a sort, whose index check would synchronise."""
     for rows, weight in zip(strip.rows.unbind(1), strip.bilinear_weights()):
-        shares = (grad_samples * (weight * strip.mask)[..., None]).flatten(0, 3)
-        if sums.is_cpu:
-            sums.index_add_(0, rows, shares)
+        contributions = (grad_samples * (weight * strip.mask)[..., None]).flatten(0, 3)
+        if acc.is_cpu:
+            acc.index_add_(0, rows, contributions)
         else:
-            torch.ops.aten._index_put_impl_(sums, [rows], shares, True, True)
+            torch.ops.aten._index_put_impl_(acc, [rows], contributions, True, True)
 
 
-def _fill_moves(wanted: Gradients, strip: _Strip, matrix: Tensor, grad_samples: Tensor) -> None:
+def _offset_and_mask_gradients(
+    wanted: Gradients, strip: _Strip, matrix: Tensor, grad_samples: Tensor
+) -> None:
     dots = [
         (matrix.index_select(0, rows).view(grad_samples.shape) * grad_samples).sum(4)
         for rows in strip.rows.unbind(1)
     ]
     (top, bottom), (left, right) = (
-        [each[1] for each in axis] for axis in (strip.down, strip.across)
+        [each[1] for each in axis] for axis in (strip.y_axis, strip.x_axis)
     )
     upper, lower = left * dots[0] + right * dots[1], left * dots[2] + right * dots[3]
     if wanted.mask is not None:
-        _write(wanted.mask[strip.place], top * upper + bottom * lower)
+        _write(wanted.mask[strip.index], top * upper + bottom * lower)
     if wanted.offset is not None:
-        sideways = top * (dots[1] - dots[0]) + bottom * (dots[3] - dots[2])
-        for axis, slope in enumerate((lower - upper, sideways)):
-            _write(wanted.offset[strip.place][:, axis::2], slope * strip.mask)
+        slope_x = top * (dots[1] - dots[0]) + bottom * (dots[3] - dots[2])
+        for axis, slope in enumerate((lower - upper, slope_x)):
+            _write(wanted.offset[strip.index][:, axis::2], slope * strip.mask)
 
 
 def backward(
@@ -146,26 +150,26 @@ def fill(
     wanted: Gradients, grad_output: Tensor, input: Tensor, offset: Tensor, weight: Tensor,
     mask: Tensor | None, g: Geometry,
 ) -> None:  # fmt: skip
-    """The same bits every run. `input` is read only for other gradients than its own."""
-    moves = wanted.offset is not None or wanted.mask is not None
-    matrix = _as_matrix(input, g) if moves or wanted.weight is not None else input
-    input_sums = None if wanted.input is None else _zero_matrix(input, g)
-    weight_sums = torch.zeros_like(kernel := _kernel(weight, g))
+    """Deterministic. `input` is read only for other gradients than its own."""
+    needs_positions = wanted.offset is not None or wanted.mask is not None
+    matrix = _as_matrix(input, g) if needs_positions or wanted.weight is not None else input
+    input_acc = None if wanted.input is None else _zero_matrix(input, g)
+    weight_acc = torch.zeros_like(kernel := _kernel(weight, g))
     with tensors.without_autocast(grad_output):
         for strip in _strips(offset, mask, g):
-            upstream = grad_output[strip.place].float().flatten(2).unflatten(1, (g.groups, -1))
+            grad_matrix = grad_output[strip.index].float().flatten(2).unflatten(1, (g.groups, -1))
             if wanted.weight is not None:
-                weight_sums += (upstream @ _columns(strip.samples(matrix), g).mT).sum(0)
-            if moves or input_sums is not None:
-                shape = len(upstream), g.offset_groups, -1, g.taps, upstream.shape[3]
-                grad_samples = (kernel.mT @ upstream).reshape(shape).movedim(2, 4).contiguous()
-            if input_sums is not None:
-                _scatter(input_sums, strip, grad_samples)
-            if moves:
-                _fill_moves(wanted, strip, matrix, grad_samples)
-    if wanted.input is not None and input_sums is not None:
-        wanted.input.unflatten(1, (g.offset_groups, -1)).copy_(_as_map(input_sums, g))
+                weight_acc += (grad_matrix @ _columns(strip.samples(matrix), g).mT).sum(0)
+            if needs_positions or input_acc is not None:
+                shape = len(grad_matrix), g.offset_groups, -1, g.taps, grad_matrix.shape[3]
+                grad_samples = (kernel.mT @ grad_matrix).reshape(shape).movedim(2, 4).contiguous()
+            if input_acc is not None:
+                _scatter(input_acc, strip, grad_samples)
+            if needs_positions:
+                _offset_and_mask_gradients(wanted, strip, matrix, grad_samples)
+    if wanted.input is not None and input_acc is not None:
+        wanted.input.unflatten(1, (g.offset_groups, -1)).copy_(_as_feature_map(input_acc, g))
     if wanted.weight is not None:
-        _write(wanted.weight, weight_sums)
+        _write(wanted.weight, weight_acc)
     if wanted.bias is not None:
         wanted.bias.copy_(grad_output.sum((0, 2, 3), dtype=torch.float32))

@@ -14,8 +14,8 @@ from pano_kernels.ops.deform.geometry import Geometry, describe
 def tap_positions(g: Geometry, device: torch.device) -> tuple[Tensor, Tensor]:
     """The row [kh, 1, h, 1] and column [1, kw, 1, w] that each tap reads before its offset."""
 
-    def axis(count: int, step: int, place: int) -> Tensor:
-        shape = [-1 if each == place else 1 for each in range(4)]
+    def axis(count: int, step: int, dim: int) -> Tensor:
+        shape = [-1 if each == dim else 1 for each in range(4)]
         return (torch.arange(count, device=device) * step).view(shape)
 
     rows = axis(g.kernel_h, g.dilation_h, 0) + axis(g.out_height, g.stride_h, 2) - g.padding_h
@@ -23,7 +23,7 @@ def tap_positions(g: Geometry, device: torch.device) -> tuple[Tensor, Tensor]:
     return rows, columns
 
 
-def _product(samples: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry) -> Tensor:
+def _gemm(samples: Tensor, weight: Tensor, bias: Tensor | None, g: Geometry) -> Tensor:
     samples = samples.reshape(g.batch, g.channels * g.taps, g.out_height, g.out_width)
     # TensorRT has INT8 for a convolution, and norms fold into one. In torch it may round to TF32.
     if backends.is_lowering():
@@ -65,13 +65,15 @@ def deform_conv2d(
     g = describe(input, offset, weight, window, wrap)
     if backends.in_torch_onnx_export() and not wrap and offset.dtype == input.dtype:
         return _onnx_operator(input, offset, weight, bias, mask, g)
-    wide = tensors.compute_dtype(input.dtype)
+    compute_dtype = tensors.compute_dtype(input.dtype)
     per_sample = (g.batch, g.offset_groups, 1, g.kernel_h, g.kernel_w, g.out_height, g.out_width)
-    dy, dx = (offset[:, axis::2].to(wide).reshape(per_sample) for axis in range(2))
-    image = input.to(wide).unflatten(1, (g.offset_groups, -1))
+    dy, dx = (offset[:, axis::2].to(compute_dtype).reshape(per_sample) for axis in range(2))
+    image = input.to(compute_dtype).unflatten(1, (g.offset_groups, -1))
     samples = sampling.sample(image, tap_positions(g, input.device), (dy, dx), wrap)
     if mask is not None:
-        samples = samples * mask.to(wide).reshape(per_sample)
+        samples = samples * mask.to(compute_dtype).reshape(per_sample)
     with tensors.without_autocast(input):
-        output = _product(samples, weight.to(wide), None if bias is None else bias.to(wide), g)
+        output = _gemm(
+            samples, weight.to(compute_dtype), None if bias is None else bias.to(compute_dtype), g
+        )
     return output.to(input.dtype).contiguous(memory_format=tensors.memory_format(input))

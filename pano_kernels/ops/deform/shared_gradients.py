@@ -15,11 +15,11 @@ def fill(
     mask: Tensor | None,
     g: Geometry,
 ) -> Gradients:
-    """Fill the bias's gradient, and the input's if it must be reproducible; return what is left."""
+    """Fill the bias's gradient, and the input's in deterministic mode; return what is left."""
     if gradients.bias is not None:
         torch.sum(grad_output, (0, 2, 3), out=gradients.bias)
     if gradients.input is not None and torch.are_deterministic_algorithms_enabled():
-        alone = Gradients(gradients.input, None, None, None, None)
-        portable_backend.fill(alone, grad_output, gradients.input, offset, weight, mask, g)
+        input_only = Gradients(gradients.input, None, None, None, None)
+        portable_backend.fill(input_only, grad_output, gradients.input, offset, weight, mask, g)
         return gradients._replace(input=None)
     return gradients

@@ -13,18 +13,24 @@ from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 from pano_kernels.ops.deform.triton_tuning import Layer
 
 _SMALL_PIXELS = 16384
-_WEIGHT_PROGRAMS_PER_MULTIPROCESSOR = 4
-_REPRODUCIBLE_WEIGHT_VALUES = 2**22
-_MOST_WEIGHT_COPIES = 128
+_WEIGHT_PROGRAMS_PER_SM = 4
+_DETERMINISTIC_WORKSPACE_SIZE = 2**22
+_MAX_WEIGHT_COPIES = 128
 
 
 @functools.lru_cache(1024)
 def _layer(
-    g: Geometry, planar: bool, pixels_inner: bool, half: bool, tf32: bool, wide: bool, roomy: bool
+    g: Geometry,
+    planar: bool,
+    pixels_inner: bool,
+    half: bool,
+    tf32: bool,
+    int64_indices: bool,
+    large_smem: bool,
 ) -> Layer:
     segment, segments = packing.padded_segment(g), g.channels // g.segment
     slots = g.taps * segments // g.groups
-    # Padding can widen a packed map or a weight beyond the tensors that were measured.
+    # Padding can widen a packed input or a weight beyond the tensors that were measured.
     largest = max(g.height * g.width * segments, g.out_channels * slots) * segment
     return Layer(
         g.taps, g.kernel_w, g.stride_h, g.stride_w, g.padding_h, g.padding_w,
@@ -37,13 +43,13 @@ def _layer(
         segments_per_group=segments // g.groups,
         segments_per_offset=segments // g.offset_groups,
         planar=planar,
-        planar_sums=g.channels == g.offset_groups,
-        paired=g.channels == g.offset_groups or segments * segment <= 4,
+        planar_grad=g.channels == g.offset_groups,
+        adjacent_corners=g.channels == g.offset_groups or segments * segment <= 4,
         pixels_inner=pixels_inner,
         half=half,
         tf32=tf32,
-        wide=wide or largest >= 2**31,
-        roomy=roomy,
+        int64_indices=int64_indices or largest >= 2**31,
+        large_smem=large_smem,
         small=g.batch * g.out_height * g.out_width < _SMALL_PIXELS,
     )  # fmt: skip
 
@@ -51,7 +57,7 @@ def _layer(
 def _describe_layer(g: Geometry, input: Tensor, offset: Tensor, *others: Tensor | None) -> Layer:
     pixels_inner = offset.stride(3) <= offset.stride(1)
     planar = packing.is_planar(g, offset)
-    wide = triton_launch.needs_wide_indices(offset, *others)
+    int64_indices = triton_launch.needs_int64_indices(offset, *others)
     tf32 = triton_launch.allows_tf32(input.dtype)
     return _layer(
         g,
@@ -59,8 +65,8 @@ def _describe_layer(g: Geometry, input: Tensor, offset: Tensor, *others: Tensor 
         pixels_inner,
         input.dtype != torch.float32,
         tf32,
-        wide,
-        triton_launch.is_roomy(input.device),
+        int64_indices,
+        triton_launch.has_large_smem(input.device),
     )
 
 
@@ -103,36 +109,38 @@ def backward(
     g = describe(input, offset, weight, window, wrap)
     grads = shared_gradients.fill(Gradients(*results), grad_output, offset, weight, mask, g)
     layer = _describe_layer(g, input, offset, mask, grad_output, grads.offset, grads.mask)
-    moves = grads.offset is not None or grads.mask is not None
+    needs_positions = grads.offset is not None or grads.mask is not None
     packed = input
-    if moves or grads.weight is not None:
+    if needs_positions or grads.weight is not None:
         packed = packing.pack(input, g, copy_channels, layer.planar)
     strides = triton_launch.strides(offset, mask, grad_output)
 
-    if moves or grads.input is not None:
+    if needs_positions or grads.input is not None:
         matrix = packing.pack(weight, g, copy_channels)
-        sums = (
-            None if grads.input is None else packing.accumulator(grads.input, g, layer.planar_sums)
+        grad_acc = (
+            None if grads.input is None else packing.accumulator(grads.input, g, layer.planar_grad)
         )
         triton_tuning.backward_data(
-            (packed, offset, mask, matrix, grad_output, sums, grads.offset, grads.mask),
+            (packed, offset, mask, matrix, grad_output, grad_acc, grads.offset, grads.mask),
             (*strides, *triton_launch.strides(grads.offset, grads.mask), *_sizes(g)),
             layer,
         )
-        packing.unpack(grads.input, sums, g, copy_channels)
+        packing.unpack(grads.input, grad_acc, g, copy_channels)
 
     if grads.weight is not None:
-        sums = packing.accumulator(grads.weight, g)
-        target, copies = sums, 1
-        programs = _WEIGHT_PROGRAMS_PER_MULTIPROCESSOR * triton_launch.multiprocessors(input.device)
+        grad_acc = packing.accumulator(grads.weight, g)
+        target, copies = grad_acc, 1
+        programs = _WEIGHT_PROGRAMS_PER_SM * triton_launch.sm_count(input.device)
         if torch.are_deterministic_algorithms_enabled():
-            copies = min(_MOST_WEIGHT_COPIES, max(1, _REPRODUCIBLE_WEIGHT_VALUES // sums.numel()))
-            target, programs = sums.new_zeros(copies, *sums.permute(0, 2, 3, 1).shape), 0
+            copies = min(
+                _MAX_WEIGHT_COPIES, max(1, _DETERMINISTIC_WORKSPACE_SIZE // grad_acc.numel())
+            )
+            target, programs = grad_acc.new_zeros(copies, *grad_acc.permute(0, 2, 3, 1).shape), 0
         triton_tuning.backward_weight(
             (packed, offset, mask, grad_output, target),
             (*strides, programs, copies, *_sizes(g)),
             layer,
         )
-        if target is not sums:
-            sums.copy_(target.sum(0).permute(0, 3, 1, 2))
-        packing.unpack(grads.weight, sums, g, copy_channels)
+        if target is not grad_acc:
+            grad_acc.copy_(target.sum(0).permute(0, 3, 1, 2))
+        packing.unpack(grads.weight, grad_acc, g, copy_channels)

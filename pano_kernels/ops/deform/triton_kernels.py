@@ -1,14 +1,14 @@
-"""Deformable convolution in Triton: samples go straight into tensor-core products.
+"""Deformable convolution in Triton: samples go straight into tensor-core matmuls.
 
 All three kernels are bound by gathers (the backward one by atomic adds) rather than by their
-products. `input` and `weight` are packed; see triton_sampling.py for slots and lanes. A tile's
+matmuls. `input` and `weight` are packed; see triton_sampling.py for slots and lanes. A tile's
 DEPTH is its slots times its lanes.
 """
 
 import triton
 import triton.language as tl
 
-from pano_kernels.ops._core.triton_launch import opaque, product, widen
+from pano_kernels.ops._core.triton_launch import mma, opaque, promote_index
 from pano_kernels.ops.deform.triton_sampling import (
     address,
     as_tile,
@@ -32,11 +32,11 @@ def _weight_columns(
     first_slot, chunk, DEPTH: tl.constexpr, LANES: tl.constexpr, LAYER: tl.constexpr
 ):
     """Where a tile's slots and lanes lie in a row of the packed weight, and which exist."""
-    place = tl.arange(0, DEPTH)
+    position = tl.arange(0, DEPTH)
     if LAYER.segment == LANES:
-        column = first_slot * LANES + place
+        column = first_slot * LANES + position
     else:
-        column = (first_slot + place // LANES) * LAYER.segment + chunk * LANES + place % LANES
+        column = (first_slot + position // LANES) * LAYER.segment + chunk * LANES + position % LANES
     return column, column < LAYER.row_length
 
 
@@ -53,14 +53,14 @@ def _group_slots(group, slot, LAYER: tl.constexpr):
 @triton.jit
 def _outputs(group, first, OUTPUTS: tl.constexpr, LAYER: tl.constexpr):
     within = first + tl.arange(0, OUTPUTS)
-    return widen(group * LAYER.outputs + within, LAYER), within < LAYER.outputs
+    return promote_index(group * LAYER.outputs + within, LAYER), within < LAYER.outputs
 
 
 @triton.jit
-def _output_tile(tensor, strides, pixels, channel, channel_live):
-    entry, y, x, live = pixels
+def _output_tile(tensor, strides, pixels, channel, channel_valid):
+    entry, y, x, valid = pixels
     pointers = address(tensor, strides, entry, channel[None, :], y[:, None], x[:, None])
-    return pointers, live[:, None] & channel_live[None, :]
+    return pointers, valid[:, None] & channel_valid[None, :]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -75,89 +75,92 @@ def forward(
     blocks: tl.constexpr = (LAYER.outputs + OUTPUTS - 1) // OUTPUTS
     program = tl.program_id(0)
     group = program // blocks % LAYER.groups
-    channel, channel_live = _outputs(group, program % blocks * OUTPUTS, OUTPUTS, LAYER)
+    channel, channel_valid = _outputs(group, program % blocks * OUTPUTS, OUTPUTS, LAYER)
     tile = program // (blocks * LAYER.groups)
     pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)
     pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
     rows = tile_pixels(tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
 
-    total = tl.zeros((PIXELS, OUTPUTS), tl.float32)
+    acc = tl.zeros((PIXELS, OUTPUTS), tl.float32)
     for first_slot in range(0, LAYER.slots, SLOTS):
-        tap, segment, slot_live = _group_slots(group, first_slot + slot, LAYER)
-        where = locate(
+        tap, segment, slot_valid = _group_slots(group, first_slot + slot, LAYER)
+        location = locate(
             offset, offset_strides, mask, mask_strides, height, width,
-            pixels, tap, segment, slot_live, LAYER,
+            pixels, tap, segment, slot_valid, LAYER,
         )  # fmt: skip
         for chunk in range(LAYER.segment // LANES):
-            column, column_live = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
+            column, column_valid = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
             weights = tl.load(
                 weight + channel[None, :] * LAYER.row_length + column[:, None],
-                channel_live[None, :] & column_live[:, None],
+                channel_valid[None, :] & column_valid[:, None],
                 other=0.0,
             )
             lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
-            samples = sample(lanes, where, segment, height, width, PIXELS, LAYER)
-            total = product(samples, weights, total, LAYER.tf32)
+            samples = sample(lanes, location, segment, height, width, PIXELS, LAYER)
+            acc = mma(samples, weights, acc, LAYER.tf32)
 
     if bias is not None:
-        total += tl.load(bias + channel, channel_live, other=0.0).to(tl.float32)[None, :]
-    pointers, live = _output_tile(output, output_strides, rows, channel, channel_live)
-    tl.store(pointers, total, live)
+        acc += tl.load(bias + channel, channel_valid, other=0.0).to(tl.float32)[None, :]
+    pointers, valid = _output_tile(output, output_strides, rows, channel, channel_valid)
+    tl.store(pointers, acc, valid)
 
 
 @triton.jit
 def _sample_gradients(
-    grad_output, grad_strides, weight, pixels, group, column, column_live,
+    grad_output, grad_strides, weight, pixels, group, column, column_valid,
     LANES: tl.constexpr, OUTPUTS: tl.constexpr, LAYER: tl.constexpr,
 ):  # fmt: skip
     """The gradient of each masked sample in a tile, as [samples, 1, lanes]."""
-    total = tl.zeros((pixels[1].shape[0], column.shape[0]), tl.float32)
+    acc = tl.zeros((pixels[1].shape[0], column.shape[0]), tl.float32)
     for first in range(0, LAYER.outputs, OUTPUTS):
-        channel, channel_live = _outputs(group, first, OUTPUTS, LAYER)
-        pointers, live = _output_tile(grad_output, grad_strides, pixels, channel, channel_live)
+        channel, channel_valid = _outputs(group, first, OUTPUTS, LAYER)
+        pointers, valid = _output_tile(grad_output, grad_strides, pixels, channel, channel_valid)
         weights = tl.load(
             weight + channel[:, None] * LAYER.row_length + column[None, :],
-            channel_live[:, None] & column_live[None, :],
+            channel_valid[:, None] & column_valid[None, :],
             other=0.0,
         )
-        total = product(tl.load(pointers, live, other=0.0), weights, total, LAYER.tf32)
-    # The new axis has Triton leave the product's layout here, once, rather than at each use.
-    return as_tile(total, LANES, LAYER)[:, None, :]
+        acc = mma(tl.load(pointers, valid, other=0.0), weights, acc, LAYER.tf32)
+    # The new axis has Triton leave the MMA layout here, once, rather than at each use.
+    return as_tile(acc, LANES, LAYER)[:, None, :]
 
 
 @triton.jit
-def _corner_product(
-    upstream, lanes, where, segment, height, width, CORNER: tl.constexpr, LAYER: tl.constexpr
+def _corner_dot(
+    grad_tile, lanes, location, segment, height, width, CORNER: tl.constexpr, LAYER: tl.constexpr
 ):
-    index = element(where[0][CORNER], segment, height, width, LAYER.planar, LAYER)
-    inside = where[1][CORNER][:, None, None]
+    index = element(location[0][CORNER], segment, height, width, LAYER.planar, LAYER)
+    inside = location[1][CORNER][:, None, None]
     values = tl.load(lanes[None, :, :] + index[:, None, None], inside, other=0.0)
-    return tl.sum(tl.sum(upstream * values.to(tl.float32), 2), 1)
+    return tl.sum(tl.sum(grad_tile * values.to(tl.float32), 2), 1)
 
 
 @triton.jit
-def _scatter(sums, upstream, where, segment, height, width, LAYER: tl.constexpr):
-    """Adds each corner's share of the gradient to the input's."""
-    places, inside, shares = where[0], where[1], corner_weights(where)
+def _scatter(grad_acc, grad_tile, location, segment, height, width, LAYER: tl.constexpr):
+    """Scatter-adds each corner's weighted gradient into the input's."""
+    corners, inside, weights = location[0], location[1], corner_weights(location)
     for left in tl.static_range(0, 4, 2):
-        first = element(places[left], segment, height, width, LAYER.planar_sums, LAYER)
-        second = element(places[left + 1], segment, height, width, LAYER.planar_sums, LAYER)
-        first_share = upstream * shares[left][:, None, None]
-        second_share = upstream * shares[left + 1][:, None, None]
-        if LAYER.paired:
+        first = element(corners[left], segment, height, width, LAYER.planar_grad, LAYER)
+        second = element(corners[left + 1], segment, height, width, LAYER.planar_grad, LAYER)
+        first_grad = grad_tile * weights[left][:, None, None]
+        second_grad = grad_tile * weights[left + 1][:, None, None]
+        if LAYER.adjacent_corners:
             # Atomics cost by the 32-byte sector, which a row's corners share if one warp adds both.
             index = tl.interleave(
                 tl.where(inside[left], first, -LAYER.segment),
                 tl.where(inside[left + 1], second, -LAYER.segment),
             )
             index = (index // LAYER.segment * LAYER.segment)[:, None]
-            share = tl.permute(tl.join(first_share, second_share), (0, 3, 1, 2))
-            share = tl.reshape(share, (index.shape[0], LAYER.segment))
-            tl.atomic_add(sums + index, share, index >= 0, "relaxed")
+            grads = tl.permute(tl.join(first_grad, second_grad), (0, 3, 1, 2))
+            grads = tl.reshape(grads, (index.shape[0], LAYER.segment))
+            tl.atomic_add(grad_acc + index, grads, index >= 0, "relaxed")
         else:
-            first, second = sums[None] + first[:, None, None], sums[None] + second[:, None, None]
-            tl.atomic_add(first, first_share, inside[left][:, None, None], "relaxed")
-            tl.atomic_add(second, second_share, inside[left + 1][:, None, None], "relaxed")
+            first, second = (
+                grad_acc[None] + first[:, None, None],
+                grad_acc[None] + second[:, None, None],
+            )
+            tl.atomic_add(first, first_grad, inside[left][:, None, None], "relaxed")
+            tl.atomic_add(second, second_grad, inside[left + 1][:, None, None], "relaxed")
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -185,61 +188,61 @@ def backward_data(
     pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
     rows = tile_pixels(tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
     if SHARING == 1:
-        tap, segment, slot_live = _group_slots(owner, first_slot + slot, LAYER)
+        tap, segment, slot_valid = _group_slots(owner, first_slot + slot, LAYER)
     else:
         tap = first_slot + slot
-        segment, slot_live = tap * 0 + owner * SHARING, tap < LAYER.taps
-    where = locate(
+        segment, slot_valid = tap * 0 + owner * SHARING, tap < LAYER.taps
+    location = locate(
         offset, offset_strides, mask, mask_strides, height, width,
-        pixels, tap, segment, slot_live, LAYER,
+        pixels, tap, segment, slot_valid, LAYER,
     )  # fmt: skip
-    _, _, fy, fx, scale = where
+    _, _, fy, fx, scale = location
 
-    # Each corner's product with the gradient, summed over channels.
+    # Each corner's dot product with the gradient, over channels.
     top_left, top_right = tl.zeros_like(fy), tl.zeros_like(fy)
     bottom_left, bottom_right = tl.zeros_like(fy), tl.zeros_like(fy)
     chunks: tl.constexpr = LAYER.segment // LANES
     for chunk in range(SHARING * chunks):
         if SHARING == 1:
             group = owner
-            column, column_live = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
+            column, column_valid = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
         else:
             own_segment = owner * SHARING + chunk // chunks
             group = own_segment // LAYER.segments_per_group
             own_tap = first_slot + tl.arange(0, DEPTH) // LANES
             own_slot = own_tap * LAYER.segments_per_group + own_segment % LAYER.segments_per_group
             column = own_slot * LAYER.segment + chunk % chunks * LANES + tl.arange(0, DEPTH) % LANES
-            column_live = own_tap < LAYER.taps
-        upstream = _sample_gradients(
-            grad_output, grad_strides, weight, rows, group, column, column_live,
+            column_valid = own_tap < LAYER.taps
+        grad_tile = _sample_gradients(
+            grad_output, grad_strides, weight, rows, group, column, column_valid,
             LANES, OUTPUTS, LAYER,
         )  # fmt: skip
         if grad_offset is not None or grad_mask is not None:
             lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
             # Four lanes a thread, as in the float32 atomics, so that both share one layout.
             lanes += 4 * opaque(tl.zeros((1, 1), tl.int32))
-            top_left += _corner_product(upstream, lanes, where, segment, height, width, 0, LAYER)
-            top_right += _corner_product(upstream, lanes, where, segment, height, width, 1, LAYER)
-            bottom_left += _corner_product(upstream, lanes, where, segment, height, width, 2, LAYER)
-            bottom_right += _corner_product(
-                upstream, lanes, where, segment, height, width, 3, LAYER
+            top_left += _corner_dot(grad_tile, lanes, location, segment, height, width, 0, LAYER)
+            top_right += _corner_dot(grad_tile, lanes, location, segment, height, width, 1, LAYER)
+            bottom_left += _corner_dot(grad_tile, lanes, location, segment, height, width, 2, LAYER)
+            bottom_right += _corner_dot(
+                grad_tile, lanes, location, segment, height, width, 3, LAYER
             )
         if grad_input is not None:
-            sums = entry_lanes(grad_input, pixels[0], height, width, chunk, LANES, LAYER)
-            _scatter(sums, upstream, where, segment, height, width, LAYER)
+            grad_acc = entry_lanes(grad_input, pixels[0], height, width, chunk, LANES, LAYER)
+            _scatter(grad_acc, grad_tile, location, segment, height, width, LAYER)
 
     top_slope, bottom_slope = top_right - top_left, bottom_right - bottom_left
     top, bottom = top_left + fx * top_slope, bottom_left + fx * bottom_slope
-    live, channel = pixels[3] & slot_live, offset_channel(tap, segment, LAYER)
+    valid, channel = pixels[3] & slot_valid, offset_channel(tap, segment, LAYER)
     if grad_offset is not None:
-        along_y, along_x = bottom - top, top_slope + fy * (bottom_slope - top_slope)
+        grad_y, grad_x = bottom - top, top_slope + fy * (bottom_slope - top_slope)
         pointers = sample_address(grad_offset, grad_offset_strides, pixels, 2 * channel)
-        tl.store(pointers, along_y * scale, live)
+        tl.store(pointers, grad_y * scale, valid)
         pointers = sample_address(grad_offset, grad_offset_strides, pixels, 2 * channel + 1)
-        tl.store(pointers, along_x * scale, live)
+        tl.store(pointers, grad_x * scale, valid)
     if grad_mask is not None:
         pointers = sample_address(grad_mask, grad_mask_strides, pixels, channel)
-        tl.store(pointers, top + fy * (bottom - top), live)
+        tl.store(pointers, top + fy * (bottom - top), valid)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "programs", "copies"])
@@ -250,9 +253,9 @@ def backward_weight(
     LAYER: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, LANES: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns a block of the weight, and sums it over its share of the pixel tiles.
+    """A program owns a block of the weight, and accumulates it over one split of the pixel tiles.
 
-    Shares are added into `copies` copies of the gradient; with one copy each, no adds race.
+    Splits are added into `copies` copies of the gradient; with one copy each, no adds race.
     """
     SLOTS: tl.constexpr = DEPTH // LANES
     chunks: tl.constexpr = LAYER.segment // LANES
@@ -260,36 +263,36 @@ def backward_weight(
     output_blocks: tl.constexpr = (LAYER.outputs + OUTPUTS - 1) // OUTPUTS
     blocks: tl.constexpr = chunks * slot_blocks * output_blocks * LAYER.groups
     program = tl.program_id(0)
-    share, shares = program // blocks, tl.num_programs(0) // blocks
+    split, splits = program // blocks, tl.num_programs(0) // blocks
     chunk, first_slot = program % chunks, program // chunks % slot_blocks * SLOTS
     first_output = program // (chunks * slot_blocks) % output_blocks * OUTPUTS
     group = program // (chunks * slot_blocks * output_blocks) % LAYER.groups
-    channel, channel_live = _outputs(group, first_output, OUTPUTS, LAYER)
+    channel, channel_valid = _outputs(group, first_output, OUTPUTS, LAYER)
     pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)
-    tap, segment, slot_live = _group_slots(group, first_slot + slot, LAYER)
+    tap, segment, slot_valid = _group_slots(group, first_slot + slot, LAYER)
 
-    total = tl.zeros((OUTPUTS, DEPTH), tl.float32)
+    acc = tl.zeros((OUTPUTS, DEPTH), tl.float32)
     tiles = batch * tile_count(out_height, out_width, PIXELS, TILE_WIDTH)
-    for tile in range(share, tiles, shares):
+    for tile in range(split, tiles, splits):
         pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
         rows = tile_pixels(
             tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH
         )
-        where = locate(
+        location = locate(
             offset, offset_strides, mask, mask_strides, height, width,
-            pixels, tap, segment, slot_live, LAYER,
+            pixels, tap, segment, slot_valid, LAYER,
         )  # fmt: skip
-        pointers, live = _output_tile(grad_output, grad_strides, rows, channel, channel_live)
-        upstream = tl.trans(tl.load(pointers, live, other=0.0))
+        pointers, valid = _output_tile(grad_output, grad_strides, rows, channel, channel_valid)
+        grad_tile = tl.trans(tl.load(pointers, valid, other=0.0))
         lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
-        samples = sample(lanes, where, segment, height, width, PIXELS, LAYER)
-        total = product(upstream, samples, total, LAYER.tf32)
+        samples = sample(lanes, location, segment, height, width, PIXELS, LAYER)
+        acc = mma(grad_tile, samples, acc, LAYER.tf32)
 
-    column, column_live = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
-    row = (share % copies).to(tl.int64) * (LAYER.groups * LAYER.outputs) + channel
+    column, column_valid = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
+    row = (split % copies).to(tl.int64) * (LAYER.groups * LAYER.outputs) + channel
     tl.atomic_add(
         grad_weight + row[:, None] * LAYER.row_length + column[None, :],
-        total,
-        channel_live[:, None] & column_live[None, :],
+        acc,
+        channel_valid[:, None] & column_valid[None, :],
         "relaxed",
     )

@@ -3,7 +3,7 @@
 A slot is one tap of one segment (see packing.py), and its lanes are channels of that segment. A
 tile is [pixels * slots, lanes]: one slot of many lanes for a wide layer, several slots of four
 lanes for an RGB stem, and many slots of one lane for a deformable MLP. Rearranged as
-[pixels, slots * lanes], it is an operand of a matrix product.
+[pixels, slots * lanes], it is a GEMM operand.
 
 Pixels and slots share one axis so that Triton gives a sample's offset and its four corners to the
 same thread. On two axes it passes every address through shared memory.
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from pano_kernels.ops._core import sampling
-from pano_kernels.ops._core.triton_launch import enter_product, opaque, widen
+from pano_kernels.ops._core.triton_launch import opaque, promote_index, to_mma_layout
 
 _FAR = tl.constexpr(sampling.FAR)
 
@@ -33,8 +33,8 @@ def tile_pixels(
     per_entry = tile_count(out_height, out_width, PIXELS, TILE_WIDTH)
     y = tile % per_entry // across * (PIXELS // TILE_WIDTH) + pixel // TILE_WIDTH
     x = tile % across * TILE_WIDTH + pixel % TILE_WIDTH
-    live = (y < out_height) & (x < out_width)
-    return (tile // per_entry).to(tl.int64), widen(y, LAYER), widen(x, LAYER), live
+    valid = (y < out_height) & (x < out_width)
+    return (tile // per_entry).to(tl.int64), promote_index(y, LAYER), promote_index(x, LAYER), valid
 
 
 @triton.jit
@@ -46,20 +46,20 @@ def address(tensor, strides, entry, channel, y, x):
 def sample_address(tensor, strides, pixels, channel):
     """Addresses a value per sample, hiding that they adjoin: a thread owns one, not a vector."""
     entry, y, x, _ = pixels
-    place = channel * strides[1] + y * strides[2] + x * strides[3]
-    return tensor + entry * strides[0] + opaque(place)
+    position = channel * strides[1] + y * strides[2] + x * strides[3]
+    return tensor + entry * strides[0] + opaque(position)
 
 
 @triton.jit
 def tile_samples(PIXELS: tl.constexpr, SLOTS: tl.constexpr, LAYER: tl.constexpr):
     """(pixel, slot) of each sample, in the order in which offsets lie in memory."""
-    place = tl.arange(0, PIXELS * SLOTS)
+    position = tl.arange(0, PIXELS * SLOTS)
     if SLOTS == 1:
-        pixel, slot = place, tl.zeros_like(place)
+        pixel, slot = position, tl.zeros_like(position)
     elif LAYER.pixels_inner:
-        pixel, slot = place % PIXELS, place // PIXELS
+        pixel, slot = position % PIXELS, position // PIXELS
     else:
-        pixel, slot = place // SLOTS, place % SLOTS
+        pixel, slot = position // SLOTS, position % SLOTS
     return pixel, slot
 
 
@@ -69,7 +69,7 @@ def as_matrix(tile, PIXELS: tl.constexpr, LAYER: tl.constexpr):
     LANES: tl.constexpr = tile.shape[1]
     if LAYER.pixels_inner and SLOTS > 1:
         tile = tl.permute(tl.reshape(tile, (SLOTS, PIXELS, LANES)), (1, 0, 2))
-    return enter_product(tl.reshape(tile, (PIXELS, SLOTS * LANES)))
+    return to_mma_layout(tl.reshape(tile, (PIXELS, SLOTS * LANES)))
 
 
 @triton.jit
@@ -82,12 +82,12 @@ def as_tile(matrix, LANES: tl.constexpr, LAYER: tl.constexpr):
 
 
 @triton.jit
-def _neighbours(base, offset, size, live, WRAP: tl.constexpr):
-    near = tl.abs(offset) < _FAR
-    whole = tl.where(near, tl.floor(offset), 0.0)
-    fraction = tl.where(tl.abs(offset) >= _FAR, 0.0, offset - whole)
-    low = base + whole.to(tl.int32)
-    low_inside, high_inside = near & live, near & live
+def _neighbours(base, offset, size, valid, WRAP: tl.constexpr):
+    in_range = tl.abs(offset) < _FAR
+    integer = tl.where(in_range, tl.floor(offset), 0.0)
+    fraction = tl.where(tl.abs(offset) >= _FAR, 0.0, offset - integer)
+    low = base + integer.to(tl.int32)
+    low_inside, high_inside = in_range & valid, in_range & valid
     if WRAP:
         low = low % size
         low = tl.where(low < 0, low + size, low)
@@ -102,52 +102,52 @@ def _neighbours(base, offset, size, live, WRAP: tl.constexpr):
 @triton.jit
 def offset_channel(tap, segment, LAYER: tl.constexpr):
     """The mask's channel for a slot. The offset's are twice that, and the next."""
-    return widen(segment // LAYER.segments_per_offset * LAYER.taps + tap, LAYER)
+    return promote_index(segment // LAYER.segments_per_offset * LAYER.taps + tap, LAYER)
 
 
 @triton.jit
 def locate(
-    offset, offset_strides, mask, mask_strides, height, width, pixels, tap, segment, slot_live,
+    offset, offset_strides, mask, mask_strides, height, width, pixels, tap, segment, slot_valid,
     LAYER: tl.constexpr,
 ):  # fmt: skip
     """Where the slots of a tile sample: (places, inside, fraction_y, fraction_x, mask value).
 
-    `places`, which are pixel numbers, and `inside` hold the four corners, row by row.
+    `corners`, which are pixel indices, and `inside` hold the four corners, row by row.
     """
-    _, y, x, live = pixels
-    live &= slot_live
+    _, y, x, valid = pixels
+    valid &= slot_valid
     channel = offset_channel(tap, segment, LAYER)
-    dy = tl.load(sample_address(offset, offset_strides, pixels, 2 * channel), live, other=0.0)
-    dx = tl.load(sample_address(offset, offset_strides, pixels, 2 * channel + 1), live, other=0.0)
+    dy = tl.load(sample_address(offset, offset_strides, pixels, 2 * channel), valid, other=0.0)
+    dx = tl.load(sample_address(offset, offset_strides, pixels, 2 * channel + 1), valid, other=0.0)
     dy, dx, scale = dy.to(tl.float32), dx.to(tl.float32), 1.0
     if mask is not None:
-        scale = tl.load(sample_address(mask, mask_strides, pixels, channel), live, other=0.0)
+        scale = tl.load(sample_address(mask, mask_strides, pixels, channel), valid, other=0.0)
         scale = scale.to(tl.float32)
 
     row = y * LAYER.stride_h - LAYER.padding_h + tap // LAYER.kernel_w * LAYER.dilation_h
     column = x * LAYER.stride_w - LAYER.padding_w + tap % LAYER.kernel_w * LAYER.dilation_w
-    top, _, top_inside, bottom_inside, fraction_y = _neighbours(row, dy, height, live, False)
+    top, _, top_inside, bottom_inside, fraction_y = _neighbours(row, dy, height, valid, False)
     left, right, left_inside, right_inside, fraction_x = _neighbours(
-        column, dx, width, live, LAYER.wrap
+        column, dx, width, valid, LAYER.wrap
     )
     upper, lower = top * width, (top + 1) * width
-    places = upper + left, upper + right, lower + left, lower + right
+    corners = upper + left, upper + right, lower + left, lower + right
     inside = (
         top_inside & left_inside,
         top_inside & right_inside,
         bottom_inside & left_inside,
         bottom_inside & right_inside,
     )
-    return places, inside, fraction_y, fraction_x, scale
+    return corners, inside, fraction_y, fraction_x, scale
 
 
 @triton.jit
-def element(place, segment, height, width, PLANAR: tl.constexpr, LAYER: tl.constexpr):
+def element(position, segment, height, width, PLANAR: tl.constexpr, LAYER: tl.constexpr):
     """Where a segment of a pixel starts within a packed batch entry."""
     if PLANAR:
-        index = widen(segment, LAYER) * height * width + place
+        index = promote_index(segment, LAYER) * height * width + position
     else:
-        index = (widen(place, LAYER) * LAYER.segments + segment) * LAYER.segment
+        index = (promote_index(position, LAYER) * LAYER.segments + segment) * LAYER.segment
     return index
 
 
@@ -159,19 +159,19 @@ def entry_lanes(packed, entry, height, width, chunk, LANES: tl.constexpr, LAYER:
 
 
 @triton.jit
-def corner_weights(where):
-    _, _, fy, fx, scale = where
+def corner_weights(location):
+    _, _, fy, fx, scale = location
     upper, lower = (1 - fy) * scale, fy * scale
     return upper * (1 - fx), upper * fx, lower * (1 - fx), lower * fx
 
 
 @triton.jit
-def sample(lanes, where, segment, height, width, PIXELS: tl.constexpr, LAYER: tl.constexpr):
+def sample(lanes, location, segment, height, width, PIXELS: tl.constexpr, LAYER: tl.constexpr):
     """The masked samples as a [pixels, slots * lanes] matrix of the input's type."""
-    places, inside, weights = where[0], where[1], corner_weights(where)
-    total = 0.0
+    corners, inside, weights = location[0], location[1], corner_weights(location)
+    acc = 0.0
     for each in tl.static_range(4):
-        index = element(places[each], segment, height, width, LAYER.planar, LAYER)
+        index = element(corners[each], segment, height, width, LAYER.planar, LAYER)
         values = tl.load(lanes + index[:, None], inside[each][:, None], other=0.0)
-        total += values.to(tl.float32) * weights[each][:, None]
-    return as_matrix(total.to(lanes.dtype.element_ty), PIXELS, LAYER)
+        acc += values.to(tl.float32) * weights[each][:, None]
+    return as_matrix(acc.to(lanes.dtype.element_ty), PIXELS, LAYER)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pano_kernels.ops._core.triton_launch import Config, Kernel, blocks_of, covering
+from pano_kernels.ops._core.triton_launch import Config, Kernel, cdiv, mma_size
 from pano_kernels.ops.deform import triton_kernels
 
 
 class Layer(NamedTuple):
-    """A convolution without its picture size. Counts of outputs and slots are per weight group."""
+    """A convolution without its image size. Counts of outputs and slots are per weight group."""
 
     taps: int
     kernel_w: int
@@ -28,13 +28,13 @@ class Layer(NamedTuple):
     segments_per_group: int
     segments_per_offset: int
     planar: bool  # whether the packed input is
-    planar_sums: bool  # whether its gradient is
-    paired: bool  # whether a row's two corners adjoin there
+    planar_grad: bool  # whether its gradient is
+    adjacent_corners: bool  # whether a row's two corners adjoin there
     pixels_inner: bool  # whether neighbouring threads take neighbouring pixels, rather than slots
     half: bool
     tf32: bool
-    wide: bool
-    roomy: bool
+    int64_indices: bool
+    large_smem: bool
     small: bool  # too few pixels to fill the GPU with large tiles
 
 
@@ -48,12 +48,12 @@ class Tile(NamedTuple):
 
 
 def fit(layer: Layer, tiles: Iterable[Tile]) -> list[Config]:
-    """Shrink tiles to the layer; a tensor-core product's least side is 16."""
+    """Shrink tiles to the layer; an MMA tile's smallest dimension is 16."""
     configs = []
     for tile in tiles:
-        depth = min(tile.depth, covering(layer.row_length))
+        depth = min(tile.depth, mma_size(layer.row_length))
         lanes = min(depth, layer.segment & -layer.segment)
-        outputs = min(tile.outputs, covering(layer.outputs))
+        outputs = min(tile.outputs, mma_size(layer.outputs))
         constants = (tile.pixels, tile.width, depth, lanes, outputs)
         configs.append(Config(constants, tile.warps, tile.stages))
     return list(dict.fromkeys(configs))
@@ -64,13 +64,13 @@ def _is_narrow(layer: Layer) -> bool:
     return layer.segment < 16
 
 
-# Tiles for roomy GPUs were the fastest of a sweep on an H100; the others are what fits an sm_86.
+# Tiles for large shared memory won a sweep on an H100; the others are what fits an sm_86.
 def _forward_tiles(layer: Layer) -> list[Config]:
     if _is_narrow(layer):
         tiles = [Tile(32, 8, 16, 128, 4), Tile(64, 16, 16, 128, 4), Tile(32, 8, 32, 128, 8)]
         tiles += [Tile(64, 16, 32, 128, 4)] if layer.half else []
         tiles += [Tile(32, 8, 32, 128, 4)] if layer.outputs <= 64 else []
-    elif not layer.roomy and not layer.half:
+    elif not layer.large_smem and not layer.half:
         tiles = [Tile(32, 8, 64, 128, 8), Tile(32, 8, 32, 128, 4)]
     elif layer.small:
         tiles = [Tile(32, 8, 64, 128, 8, 2), Tile(16, 8, 64, 128, 4, 3), Tile(32, 8, 64, 128, 8, 3)]
@@ -82,7 +82,7 @@ def _forward_tiles(layer: Layer) -> list[Config]:
 
 
 def _data_tiles(layer: Layer) -> list[Config]:
-    if not _is_narrow(layer) and not layer.roomy:
+    if not _is_narrow(layer) and not layer.large_smem:
         tiles = [Tile(32, 8, 64, 32, 8), Tile(16, 8, 64, 32, 4), Tile(32, 8, 32, 32, 8)]
     elif not _is_narrow(layer):
         tiles = [Tile(32, 8, 64, 128 if layer.half else 32, 4), Tile(64, 8, 32, 64, 4, 2)]
@@ -107,12 +107,12 @@ def _weight_tiles(layer: Layer) -> list[Config]:
 
 def _pixel_tiles(scalars: tuple[Any, ...], pixels: int, width: int) -> int:
     batch, _, _, out_height, out_width = scalars[-5:]
-    return int(batch * blocks_of(out_height, pixels // width) * blocks_of(out_width, width))
+    return int(batch * cdiv(out_height, pixels // width) * cdiv(out_width, width))
 
 
 def _forward_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
     pixels, width, _, _, outputs = constants
-    return _pixel_tiles(scalars, pixels, width) * layer.groups * blocks_of(layer.outputs, outputs)
+    return _pixel_tiles(scalars, pixels, width) * layer.groups * cdiv(layer.outputs, outputs)
 
 
 def _data_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
@@ -121,16 +121,16 @@ def _data_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> i
         owners, slots = layer.groups, layer.slots
     else:
         owners, slots = layer.segments // layer.segments_per_offset, layer.taps
-    return _pixel_tiles(scalars, pixels, width) * owners * blocks_of(slots, depth // lanes)
+    return _pixel_tiles(scalars, pixels, width) * owners * cdiv(slots, depth // lanes)
 
 
 def _weight_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
     pixels, width, depth, lanes, outputs = constants
     programs, copies = scalars[3:5]
-    blocks = layer.groups * blocks_of(layer.outputs, outputs)
-    blocks *= blocks_of(layer.slots, depth // lanes) * (layer.segment // lanes)
-    shares = copies if programs == 0 else max(1, programs // blocks)
-    return int(blocks * min(shares, _pixel_tiles(scalars, pixels, width)))
+    blocks = layer.groups * cdiv(layer.outputs, outputs)
+    blocks *= cdiv(layer.slots, depth // lanes) * (layer.segment // lanes)
+    splits = copies if programs == 0 else max(1, programs // blocks)
+    return int(blocks * min(splits, _pixel_tiles(scalars, pixels, width)))
 
 
 forward = Kernel(triton_kernels.forward, _forward_tiles, _forward_programs)
