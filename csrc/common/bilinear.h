@@ -1,4 +1,4 @@
-// Bilinear sampling for one CUDA thread or one vector of CPU lanes; ops/_core/sampling.py defines it.
+// Bilinear sampling for a CUDA thread or a vector of CPU lanes; ops/_core/sampling.py defines it.
 //
 // `Lanes` supplies the types Float, Int and Mask, and abs, floor, to_int, modulo and in_range.
 #pragma once

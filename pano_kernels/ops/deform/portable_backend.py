@@ -26,7 +26,7 @@ Axis = list[tuple[Tensor, Tensor, Tensor]]
 class _Strip(NamedTuple):
     """Its samples are [batch, offset groups, taps, pixels]."""
 
-    index: tuple[slice, slice, slice]  # in a [B, C, h, w]
+    region: tuple[slice, slice, slice]  # in a [B, C, h, w]
     rows: Tensor  # [samples, 4]: of the input's matrix
     y_axis: Axis
     x_axis: Axis
@@ -53,19 +53,19 @@ def _strips(offset: Tensor, mask: Tensor | None, g: Geometry) -> Iterator[_Strip
     planes = torch.arange(g.batch * g.offset_groups, device=offset.device).view(g.batch, -1, 1, 1)
     positions = torch.broadcast_tensors(*tap_positions(g, offset.device))
     for entry, top in itertools.product(range(0, g.batch, entries), range(0, g.out_height, height)):
-        index = slice(entry, entry + entries), slice(None), slice(top, top + height)
-        y, x = (each[:, :, index[2]].reshape(g.taps, -1) for each in positions)
+        region = slice(entry, entry + entries), slice(None), slice(top, top + height)
+        y, x = (each[:, :, region[2]].reshape(g.taps, -1) for each in positions)
         shape = -1, g.offset_groups, *y.shape
-        dy, dx = (offset[index][:, axis::2].float().reshape(shape) for axis in range(2))
+        dy, dx = (offset[region][:, axis::2].float().reshape(shape) for axis in range(2))
         y_axis = list(sampling.neighbours(y, dy, g.height, False))
         x_axis = list(sampling.neighbours(x, dx, g.width, g.wrap))
-        first, outside = planes[index[0]] * pixels, planes.numel() * pixels
+        first, outside = planes[region[0]] * pixels, planes.numel() * pixels
         rows = [
             torch.where(y_inside & x_inside, first + row * g.width + column, outside)
             for (row, _, y_inside), (column, _, x_inside) in itertools.product(y_axis, x_axis)
         ]
-        modulation = 1.0 if mask is None else mask[index].float().reshape(shape)
-        yield _Strip(index, torch.stack(rows, -1).view(-1, 4), y_axis, x_axis, modulation)
+        modulation = 1.0 if mask is None else mask[region].float().reshape(shape)
+        yield _Strip(region, torch.stack(rows, -1).view(-1, 4), y_axis, x_axis, modulation)
 
 
 def _zero_matrix(input: Tensor, g: Geometry) -> Tensor:
@@ -106,7 +106,7 @@ def forward(
     with tensors.without_autocast(input):
         for strip in _strips(offset, mask, g):
             acc = kernel @ _columns(strip.samples(matrix), g)
-            _write(output[strip.index], acc if bias is None else acc + bias.view(g.groups, -1, 1))
+            _write(output[strip.region], acc if bias is None else acc + bias.view(g.groups, -1, 1))
 
 
 def _scatter(acc: Tensor, strip: _Strip, grad_samples: Tensor) -> None:
@@ -131,11 +131,11 @@ def _offset_and_mask_gradients(
     )
     upper, lower = left * dots[0] + right * dots[1], left * dots[2] + right * dots[3]
     if wanted.mask is not None:
-        _write(wanted.mask[strip.index], top * upper + bottom * lower)
+        _write(wanted.mask[strip.region], top * upper + bottom * lower)
     if wanted.offset is not None:
         slope_x = top * (dots[1] - dots[0]) + bottom * (dots[3] - dots[2])
         for axis, slope in enumerate((lower - upper, slope_x)):
-            _write(wanted.offset[strip.index][:, axis::2], slope * strip.mask)
+            _write(wanted.offset[strip.region][:, axis::2], slope * strip.mask)
 
 
 def backward(
@@ -157,7 +157,7 @@ def fill(
     weight_acc = torch.zeros_like(kernel := _kernel(weight, g))
     with tensors.without_autocast(grad_output):
         for strip in _strips(offset, mask, g):
-            grad_matrix = grad_output[strip.index].float().flatten(2).unflatten(1, (g.groups, -1))
+            grad_matrix = grad_output[strip.region].float().flatten(2).unflatten(1, (g.groups, -1))
             if wanted.weight is not None:
                 weight_acc += (grad_matrix @ _columns(strip.samples(matrix), g).mT).sum(0)
             if needs_positions or input_acc is not None:
