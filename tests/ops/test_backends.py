@@ -162,7 +162,7 @@ def test_offsets_that_are_not_finite_without_a_compiler(no_compiler):
 def test_without_a_compiler_a_layer_needs_less_memory_than_its_samples(no_compiler, run_python):
     code = f"""
     import pathlib, re, resource
-    pk.ops.native._BUILD_RECORD = pathlib.Path({str(no_compiler)!r})
+    pk.ops._core.native._BUILD_RECORD = pathlib.Path({str(no_compiler)!r})
     x, offset = (torch.randn(1, n, 100, 512, requires_grad=True) for n in (64, 18))
     weight = torch.randn(64, 64, 3, 3, requires_grad=True)
     pk.deform_conv2d(x[..., :2, :], offset[..., :2, :], weight, padding=1).sum().backward()
