@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -68,7 +69,7 @@ R_00: 1 0 0 0 1 0 0 0 1
 T_00: 0 0 0
 """,
 }
-TURNED = "[[0, 0, -1, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]"
+ROTATED = "[[0, 0, -1, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]"
 SECOND = FILES["kalibr"].replace("cam0", "cam1").partition("  T_cam_imu")[0]
 
 
@@ -98,6 +99,13 @@ def test_each_format_gives_the_same_camera(load, text, saved):
     assert (camera.model, camera.size_hw, camera.K.tolist()) == ("pinhole", (480, 640), K)
     assert camera.distortion[:4] == (-0.1, 1e-5, 0, 0)
     assert camera.camera_to_rig[:3, 2].tolist() == [1, 0, 0]
+
+
+def test_loaded_rigs_are_the_public_classes_and_pickle(tmp_path):
+    rig = pickle.loads(pickle.dumps(Rig.load(STORED)))
+    assert (type(rig), type(rig[0]), type(Camera.load(STORED))) == (Rig, Camera, Camera)
+    rig.resized((4, 8)).save(tmp_path / "rig.json")
+    assert Camera.load(tmp_path / "rig.json").size_hw == (4, 8)
 
 
 def test_version_1_opens_whole_and_survives_saving(tmp_path):
@@ -133,7 +141,7 @@ def test_mask_files(load, tmp_path, values):
 
 def test_a_kalibr_chain(load):
     for key in ("T_cn_cnm1", "T_cam_imu"):
-        rig = load(f"{FILES['kalibr']}{SECOND}  {key}: {TURNED}\n", cameras=["cam1", "cam0"])
+        rig = load(f"{FILES['kalibr']}{SECOND}  {key}: {ROTATED}\n", cameras=["cam1", "cam0"])
         assert rig.names == ("cam1", "cam0")
         assert rig["cam1"].camera_to_rig[:3, 2].tolist() == [0, -1, 0]
 
@@ -176,7 +184,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]\n" for i i
         (FILES["kitti"].replace("-0.1", "-0,1"), {}, "D_00 must hold numbers, but has '-0,1'"),
         (FILES["kalibr"] + SECOND, {}, "cam1: T_cn_cnm1 is missing"),
         (
-            f"{FILES['kalibr']}{SECOND}  T_cn_cnm1: {TURNED}\n  T_cam_imu: {np.eye(4).tolist()}",
+            f"{FILES['kalibr']}{SECOND}  T_cn_cnm1: {ROTATED}\n  T_cam_imu: {np.eye(4).tolist()}",
             {},
             "disagree by 90°",
         ),
