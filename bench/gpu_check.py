@@ -40,10 +40,12 @@ class Check:
         self.deadline = time.monotonic() + seconds
         self.failed = False
 
-    def record(self, name, status, **facts):
-        print(f"{name}: {status}", facts.get("log", "") if status != "passed" else "", flush=True)
+    def record(self, name, status, **metadata):
+        print(
+            f"{name}: {status}", metadata.get("log", "") if status != "passed" else "", flush=True
+        )
         self.failed |= status not in ("passed", "skipped")
-        results.update(self.report, "steps", {name: {"status": status, **facts}})
+        results.update(self.report, "steps", {name: {"status": status, **metadata}})
 
     @contextlib.contextmanager
     def running(self, name, command, share=1.0, refusals=None):

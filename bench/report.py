@@ -57,7 +57,7 @@ def _line(work, works):
         "Peers": ", ".join(f"{row['who']} {_ms(row['median'])}" for row in others),
         "Speed-up": f"{others[0]['median'] / ours['median']:.2f}" if others else "",
         "In a graph": "",
-        "Floor": _ms(ours["floor"]) if "floor" in ours else "",
+        "Roofline": _ms(ours["roofline"]) if "roofline" in ours else "",
         "Extra MB": f"{max(0, ours['peak'] - ours['results']) / 1e6:.0f}" if "peak" in ours else "",
         "Plain's MB": f"{(rows['plain']['peak'] - ours['results']) / 1e6:.0f}"
         if "plain" in rows
@@ -77,11 +77,11 @@ def _table(lines):
 
 def markdown(report):
     works, parts = works_of(report), []
-    for device, facts in report.get("machine", {}).items():
+    for device, metadata in report.get("machine", {}).items():
         versions = ", ".join(
-            f"{name} {value}" for name, value in facts.items() if name != "hardware"
+            f"{name} {value}" for name, value in metadata.items() if name != "hardware"
         )
-        parts += [f"# Results on {facts['hardware']}", f"{versions}. Times are medians in ms."]
+        parts += [f"# Results on {metadata['hardware']}", f"{versions}. Times are medians in ms."]
         sections = {title: [] for title in _SECTIONS}
         order = list(dict.fromkeys(rows["ours"]["case"] for rows in works.values()))
         for work in sorted(works, key=lambda work: order.index(works[work]["ours"]["case"])):

@@ -97,7 +97,7 @@ def test_importing_after_torch(benchmark, run):
     benchmark.extra_info.update(run._asdict())
 
 
-@pytest.mark.parametrize("run", [a_run("help", 1), a_run("first-picture", 1)])
+@pytest.mark.parametrize("run", [a_run("help", 1), a_run("first-image", 1)])
 def test_a_whole_process(benchmark, run, street, tmp_path):
     words = ["--help"]
     if run.case != "help":

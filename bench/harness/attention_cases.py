@@ -62,8 +62,8 @@ class Position(Triple):
     def ours(self, **operands):
         return pk.position_attention(**operands, heads=self.heads)
 
-    def _tokens(self, map):
-        return map.flatten(2).unflatten(1, (self.heads, -1))
+    def _tokens(self, x):
+        return x.flatten(2).unflatten(1, (self.heads, -1))
 
     def trusted(self, query, key, value):
         weights = (self._tokens(query).transpose(2, 3) @ self._tokens(key)).softmax(-1)

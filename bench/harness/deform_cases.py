@@ -68,18 +68,18 @@ class Deform(Case):
         )
 
     def grid_sample(self, input, offset, weight, bias, mask):
-        """All taps in one grid_sample with float32 coordinates, then one product."""
+        """All taps in one grid_sample with float32 coordinates, then one GEMM."""
         (batch, _, height, width), k, (rows, columns) = input.shape, self.kernel, self.out_size
-        maps, device = batch * self.offset_groups, input.device
-        shift = offset.float().reshape(maps, k, k, 2, rows, columns)
+        planes, device = batch * self.offset_groups, input.device
+        shift = offset.float().reshape(planes, k, k, 2, rows, columns)
         tap = torch.arange(k, device=device) - k // 2
         y = tap[:, None, None, None] + self.stride * torch.arange(rows, device=device)[:, None]
         x = tap[:, None, None] + self.stride * torch.arange(columns, device=device)
         y, x = y + shift[:, :, :, 0], x + shift[:, :, :, 1]
         grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1)
-        image = input.float().reshape(maps, -1, height, width)
-        samples = F.grid_sample(image, grid.reshape(maps, -1, columns, 2), align_corners=False)
-        samples = (samples * mask.reshape(maps, 1, -1, columns)).to(input.dtype)
+        image = input.float().reshape(planes, -1, height, width)
+        samples = F.grid_sample(image, grid.reshape(planes, -1, columns, 2), align_corners=False)
+        samples = (samples * mask.reshape(planes, 1, -1, columns)).to(input.dtype)
         matrix = weight.flatten(1).expand(batch, -1, -1)
         output = torch.baddbmm(bias[:, None], matrix, samples.reshape(batch, -1, rows * columns))
         return output.reshape(batch, -1, rows, columns)

@@ -19,12 +19,12 @@ _PACKAGES = ("torch", "triton", "torchvision", "onnxruntime", "openvino", "openc
 
 def describe(device):
     installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
-    facts = {name: installed[name] for name in _PACKAGES if name in installed}
+    metadata = {name: installed[name] for name in _PACKAGES if name in installed}
     if device == "cuda":
-        return {"hardware": torch.cuda.get_device_name(), "cuda": torch.version.cuda, **facts}
+        return {"hardware": torch.cuda.get_device_name(), "cuda": torch.version.cuda, **metadata}
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     threads = f"{torch.get_num_threads()} threads, {native.instruction_set()}"
-    return {"hardware": f"{name[1] if name else platform.machine()}, {threads}", **facts}
+    return {"hardware": f"{name[1] if name else platform.machine()}, {threads}", **metadata}
 
 
 def clock():
@@ -54,15 +54,15 @@ def copy_rate(device):
 
 
 @functools.cache
-def _gpu_product_rate(dtype):
+def _gpu_gemm_rate(dtype):
     square = torch.randn(4096, 4096, device="cuda", dtype=dtype)
     return 2 * 4096**3 / median_seconds(lambda: square @ square, calls=4)
 
 
-def product_rate(device, dtype):
+def gemm_rate(device, dtype):
     """FLOP/s of cuBLAS, or of oneDNN's convolution just now, since a CPU's clock drifts."""
     if device == "cuda":
-        return _gpu_product_rate(dtype)
+        return _gpu_gemm_rate(dtype)
     image = torch.randn(1, 128, 100, 512, dtype=dtype).contiguous(memory_format=torch.channels_last)
     weight = torch.randn(128, 128, 3, 3, dtype=dtype)
     return (
@@ -74,8 +74,8 @@ def product_rate(device, dtype):
     )
 
 
-def floor_seconds(flops, moved_bytes, device, dtype):
-    return max(flops / product_rate(device, dtype), moved_bytes / copy_rate(device))
+def roofline_seconds(flops, moved_bytes, device, dtype):
+    return max(flops / gemm_rate(device, dtype), moved_bytes / copy_rate(device))
 
 
 def _resident(field):

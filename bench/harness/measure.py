@@ -119,14 +119,14 @@ def _measure(benchmark, case, run):
 
     results = output.nbytes + sum(each.nbytes for each in sources)
     getattr(function, "release", lambda: None)()  # Memory that it keeps would be used unseen.
-    facts = {**run._asdict(), "peak": machine.peak_bytes(call, run.device), "results": results}
+    metadata = {**run._asdict(), "peak": machine.peak_bytes(call, run.device), "results": results}
     if case.flops and run.who == "ours" and not run.backward:
         moved = results + sum(each.nbytes for each in operands.values())
-        product_dtype = getattr(torch, getattr(case, "precision", run.dtype))
-        product_dtype = product_dtype if product_dtype.is_floating_point else torch.float32
-        facts["floor"] = machine.floor_seconds(
-            case.flops(run.batch), moved, run.device, product_dtype
+        gemm_dtype = getattr(torch, getattr(case, "precision", run.dtype))
+        gemm_dtype = gemm_dtype if gemm_dtype.is_floating_point else torch.float32
+        metadata["roofline"] = machine.roofline_seconds(
+            case.flops(run.batch), moved, run.device, gemm_dtype
         )
     if run.device == "cuda" and case.can_be_captured:
-        facts["graph"] = machine.graph_seconds(call, calls)
-    benchmark.extra_info.update(facts)
+        metadata["graph"] = machine.graph_seconds(call, calls)
+    benchmark.extra_info.update(metadata)

@@ -1,4 +1,4 @@
-"""Whole networks: picture to labels beside the runtimes, and a training step beside PyTorch."""
+"""Whole networks: image to labels beside the runtimes, and a training step beside PyTorch."""
 
 import functools
 import tempfile
@@ -69,7 +69,7 @@ def _exported(case, with_operator):
 
 @dataclass(frozen=True)
 class Inference(Case):
-    """The picture is float32 whatever the precision, which is the contender's own."""
+    """The image is float32 whatever the precision, which is the contender's own."""
 
     name: str
     size: tuple[int, int] = (400, 2048)

@@ -1,4 +1,4 @@
-"""The remaps that are timed: a fisheye camera's picture, turned into its part of a cylinder."""
+"""The remaps that are timed: a fisheye camera's image, turned into its part of a cylinder."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,9 @@ def opencv():
     return cv2
 
 
-def as_array(picture):
+def as_array(image):
     """Without a copy, from a channels-last batch of one."""
-    return picture[0].permute(1, 2, 0).numpy()
+    return image[0].permute(1, 2, 0).numpy()
 
 
 def as_batch(array):
@@ -32,7 +32,7 @@ def grid_of(coords, size_hw):
     return (coords + 0.5) * 2 / coords.new_tensor(size_hw[::-1]) - 1
 
 
-def picture(normal, batch, channels, size_hw):
+def random_image(normal, batch, channels, size_hw):
     """From 0 to 255, with detail down to eight pixels."""
     coarse = normal(batch, channels, size_hw[0] // 8, size_hw[1] // 8)
     return (128 + 50 * F.interpolate(coarse, size_hw, mode="bicubic")).clamp(0, 255).round()
@@ -55,7 +55,7 @@ class Remap(Resampling):
     inexact = (("grid_sample", "float16"),)  # Its grid must be float16 too.
 
     def draw(self, batch, normal):
-        image = picture(normal, batch, self.channels, self.size)
+        image = random_image(normal, batch, self.channels, self.size)
         camera = Camera.from_fov(*self.size[::-1], 100, model="fisheye", pitch_deg=-3)
         cylinder = Cylinder(*self.out_size[::-1], fov_deg=100)
         rays, _ = cylinder.unproject(cylinder.pixel_grid())

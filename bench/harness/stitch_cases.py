@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import pano_kernels as pk
 from harness.case import Contender
-from harness.remap_cases import Resampling, as_array, as_batch, grid_of, opencv, picture
+from harness.remap_cases import Resampling, as_array, as_batch, grid_of, opencv, random_image
 from pano_kernels.geometry import Camera, Cylinder, Equirectangular, Projection, Rig, Stitcher
 
 
@@ -46,12 +46,12 @@ class Stitch(Resampling):
 
     @functools.cached_property
     def maps(self):
-        """[cameras, 3 or 5, h, w], out of the table."""
-        table = self.stitcher.cpu().table
-        runs = torch.arange(len(table.starts) - 1).repeat_interleave(table.starts.diff())
-        dense = torch.zeros(table.camera_count, len(table.starts) - 1, *table.samples.shape[1:])
-        dense[table.cameras, runs] = table.samples
-        return dense.transpose(1, 2).flatten(2)[..., : np.prod(table.size)].unflatten(2, table.size)
+        """[cameras, 3 or 5, h, w], out of the lookup table."""
+        lut = self.stitcher.cpu().table
+        runs = torch.arange(len(lut.starts) - 1).repeat_interleave(lut.starts.diff())
+        dense = torch.zeros(lut.camera_count, len(lut.starts) - 1, *lut.samples.shape[1:])
+        dense[lut.cameras, runs] = lut.samples
+        return dense.transpose(1, 2).flatten(2)[..., : np.prod(lut.size)].unflatten(2, lut.size)
 
     @property
     def shrinks(self):
@@ -63,7 +63,8 @@ class Stitch(Resampling):
     def draw(self, batch, normal):
         sources = self.stitcher.sources
         return {
-            f"frame{i}": picture(normal, batch, 3, each.size_hw) for i, each in enumerate(sources)
+            f"frame{i}": random_image(normal, batch, 3, each.size_hw)
+            for i, each in enumerate(sources)
         }
 
     def flops(self, batch):

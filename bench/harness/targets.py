@@ -23,10 +23,11 @@ def faster(factor, pattern=".*", who="ours"):
     return holds
 
 
-def _speed_rule(over_floor):
+def _speed_rule(over_roofline):
     def holds(rows, forward):
         return (
-            faster(2)(rows, forward) or rows["ours"]["median"] <= over_floor * rows["ours"]["floor"]
+            faster(2)(rows, forward)
+            or rows["ours"]["median"] <= over_roofline * rows["ours"]["roofline"]
         )
 
     return holds
@@ -68,7 +69,7 @@ TARGETS = [
     (r"cpu-(remap|nearest|rig\d|view)", "2× OpenCV", faster(2, "opencv.*")),
     (r"cpu-(remap|nearest).*float32.*forward", "3× grid_sample", faster(3, "grid_sample")),
     (r"(cpu|cuda)-(remap|nearest|rig\d|view)", "2× grid_sample", faster(2, "grid_sample")),
-    (r"cpu-trans4pass(?!.*(bfloat16|-x10)).*forward", "2× or 1.35× floor", _speed_rule(1.35)),
+    (r"cpu-trans4pass(?!.*(bfloat16|-x10)).*forward", "2× or 1.35× roofline", _speed_rule(1.35)),
     (r"cpu-trans4pass.*forward", "a third of the memory", _leaner(3, "plain")),
     (r"cpu-trans4pass.*bfloat16", "1.5× OpenVINO", faster(1.5, "openvino.*")),
     (r"cpu-(danet|fanet|erfnet|enet).*forward", "1.15× the best", faster(1 / 1.15)),

@@ -1,8 +1,8 @@
 """From a module to the vehicle: ONNX files, TensorRT engines, and Caffe files for the DRIVE PX2."""
 
-from pano_kernels.extras import needing
+from pano_kernels.extras import requires_extra
 
-with needing("export", "export"):
+with requires_extra("export", "export"):
     from pano_kernels.export.caffe import to_caffe
     from pano_kernels.export.onnx.session import Session
     from pano_kernels.export.onnx.validation import check_onnx

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from pano_kernels.nn.units import conv_unit
+from pano_kernels.nn.units import conv_bn_act
 from pano_kernels.ops import attention
 
 
@@ -56,10 +56,10 @@ class FastAttention(nn.Module):
     def __init__(self, channels: int, key_channels: int = 32, *, averaged: bool = False) -> None:
         super().__init__()
         self.averaged = averaged
-        self.query = conv_unit(channels, key_channels, 1)
-        self.key = conv_unit(channels, key_channels, 1)
-        self.value = conv_unit(channels, channels, 1, nn.LeakyReLU(inplace=True))
-        self.output = conv_unit(channels, channels, 1, nn.LeakyReLU(inplace=True))
+        self.query = conv_bn_act(channels, key_channels, 1)
+        self.key = conv_bn_act(channels, key_channels, 1)
+        self.value = conv_bn_act(channels, channels, 1, nn.LeakyReLU(inplace=True))
+        self.output = conv_bn_act(channels, channels, 1, nn.LeakyReLU(inplace=True))
 
     def forward(self, x: Tensor) -> Tensor:
         operands = self.query(x), self.key(x), self.value(x)

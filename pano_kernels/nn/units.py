@@ -12,7 +12,7 @@ def resize(x: Tensor, size: Sequence[int], align_corners: bool = True) -> Tensor
     return F.interpolate(x, tuple(size), mode="bilinear", align_corners=align_corners)
 
 
-def conv_unit(
+def conv_bn_act(
     in_channels: int,
     out_channels: int,
     kernel: int | tuple[int, int],

@@ -25,7 +25,7 @@ def run_onnx():
 
     def run(path, *inputs):
         session = onnxruntime.InferenceSession(path)
-        feed = {port.name: x.contiguous().numpy() for port, x in zip(session.get_inputs(), inputs)}
+        feed = {spec.name: x.contiguous().numpy() for spec, x in zip(session.get_inputs(), inputs)}
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run

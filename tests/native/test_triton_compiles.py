@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from support.triton_survey import LAYERS, ODD_LAYERS, SHARED_BYTES
 
 _MOST_SPILT_BYTES = 256  # a thread
-_WITHOUT_PRODUCTS = ("_copy", "mean_gradients")
+_WITHOUT_GEMMS = ("_copy", "mean_gradients")
 _TYPES_AND_LAYOUTS = [
     ("float32", "contiguous"),
     ("float16", "channels_last"),
@@ -48,7 +48,7 @@ def test_every_configuration(chip, dtype, layout):
     assert {row["layer"] for row in rows} == set(LAYERS)
     assert [row for row in rows if row["stack_bytes"] > _MOST_SPILT_BYTES] == []
     assert [
-        row for row in rows if not row["tensor_cores"] and row["kernel"] not in _WITHOUT_PRODUCTS
+        row for row in rows if not row["tensor_cores"] and row["kernel"] not in _WITHOUT_GEMMS
     ] == []
 
 

@@ -46,7 +46,7 @@ def test_uint8_with_gains_and_normalisation(backend, channels, box, layout):
     )
     arguments = (
         [compare.LAYOUTS[layout](each).to(backend.device) for each in frames.values()],
-        case.table(backend.device),
+        case.lookup_table(backend.device),
         gains.to(backend.device),
     )
     assert exact.max() > 255
@@ -99,7 +99,7 @@ def test_labels_come_from_the_heaviest_camera(backend, dtype, wrap):
         if weight > 0:
             expected[:, row, column] = maps[camera][:, 0, y, x]
     output = stitch_labels(
-        [each.to(backend.device, dtype) for each in maps], case.table(backend.device), 255
+        [each.to(backend.device, dtype) for each in maps], case.lookup_table(backend.device), 255
     )
     assert output.dtype == dtype
     assert torch.equal(output.cpu().long(), expected)

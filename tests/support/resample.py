@@ -74,15 +74,15 @@ class Stitch(Case):
     def fields(self):
         return _fields(self.smallest or self.size, self.out_size, self.box, self.wrap)
 
-    def table(self, device):
-        return _table(self, torch.empty(0, device=device).device)
+    def lookup_table(self, device):
+        return _lookup_table(self, torch.empty(0, device=device).device)
 
     def ours(self, **frames):
-        return stitch(list(frames.values()), self.table(frames["frame0"].device))
+        return stitch(list(frames.values()), self.lookup_table(frames["frame0"].device))
 
     def traceable(self, device):
-        table = self.table(device)
-        return lambda frame0, frame1, frame2: stitch([frame0, frame1, frame2], table)
+        lut = self.lookup_table(device)
+        return lambda frame0, frame1, frame2: stitch([frame0, frame1, frame2], lut)
 
     def oracle(self, **frames):
         total = 0
@@ -120,6 +120,6 @@ def _fields(size, out_size, box, wrap):
 
 
 @functools.cache
-def _table(case, device):
-    table = LookupTable.pack(case.fields(), case.wrap)
-    return LookupTable(*(each.to(device) for each in table[:3]), *table[3:])
+def _lookup_table(case, device):
+    lut = LookupTable.pack(case.fields(), case.wrap)
+    return LookupTable(*(each.to(device) for each in lut[:3]), *lut[3:])

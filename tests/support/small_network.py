@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from pano_kernels.nn.units import conv_unit
+from pano_kernels.nn.units import conv_bn_act
 from pano_models import Heads, Segmenter
 
 
@@ -12,9 +12,9 @@ class Small(Segmenter):
         super().__init__(classes)
         torch.manual_seed(seed)
         self.encoder = nn.Sequential(
-            conv_unit(3, 16, 3, nn.ReLU(), stride=2), conv_unit(16, 16, 3, nn.ReLU(), stride=2)
+            conv_bn_act(3, 16, 3, nn.ReLU(), stride=2), conv_bn_act(16, 16, 3, nn.ReLU(), stride=2)
         )
-        self.neck = nn.Sequential(conv_unit(16, 16, 3, nn.ReLU()), nn.Dropout(0.1))
+        self.neck = nn.Sequential(conv_bn_act(16, 16, 3, nn.ReLU()), nn.Dropout(0.1))
         self.main, self.aux = nn.Conv2d(16, classes, 1), nn.Conv2d(16, classes, 1)
 
     def run(self, x, aux):

@@ -57,17 +57,17 @@ def test_a_chain_of_any_length_finds_its_root():
 
 
 def test_region_interaction_against_loops():
-    tables = torch.stack([regions.affinity(*scene(seed).values()) for seed in (0, 1)])
+    affinities = torch.stack([regions.affinity(*scene(seed).values()) for seed in (0, 1)])
     layers = RegionInteraction(3, 6).eval()
     for each in layers.parameters():
         each.data = 0.4 * torch.randn_like(each)
-    operands = {"x": torch.randn(2, 3, 4, 9), "tables": tables}
+    operands = {"x": torch.randn(2, 3, 4, 9), "affinities": affinities}
     actual = compare.with_gradients(
-        lambda x, tables: layers(x, [*map(regions.construct, tables)]), operands
+        lambda x, affinities: layers(x, [*map(regions.construct, affinities)]), operands
     )
     layers.double()
     expected = compare.with_gradients(
-        lambda x, tables: loops.interaction(layers, x, [*map(loops.construct, tables)]),
+        lambda x, affinities: loops.interaction(layers, x, [*map(loops.construct, affinities)]),
         operands,
         dtype=torch.float64,
     )

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pano_kernels.extras import needing
+from pano_kernels.extras import requires_extra
 
-with needing("train", "adaptation"):
+with requires_extra("train", "adaptation"):
     from pano_models.adaptation import stages
     from pano_models.adaptation.settings import AdaptRecipe
     from pano_models.data.dataset import open_dataset, open_for_model

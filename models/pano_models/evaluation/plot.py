@@ -5,14 +5,14 @@ import math
 import numpy as np
 from PIL import Image
 
-from pano_kernels.extras import needing
+from pano_kernels.extras import requires_extra
 from pano_models.evaluation.scores import DIRECTIONS, Scores
 from pano_models.labels import Classes
 
 
 def polar(scores: Scores, offset: float) -> Image.Image:
     """IoU and accuracy around the circle, with the image's middle at the top."""
-    with needing("train", "the plot"):
+    with requires_extra("train", "the plot"):
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from matplotlib.figure import Figure
     figure = Figure((11, 5.5), layout="constrained")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from pano_kernels.extras import needing
+from pano_kernels.extras import requires_extra
 from pano_kernels.files import atomic_write
 
 SUFFIXES = (
@@ -36,7 +36,7 @@ def is_video(path: Path) -> bool:
 
 
 def _opencv() -> Any:
-    with needing("opencv", "video"):
+    with requires_extra("opencv", "video"):
         import cv2
     return cv2
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import pano_kernels as pk
-from pano_kernels.nn.units import conv_unit
+from pano_kernels.nn.units import conv_bn_act
 from pano_models.networks.resnet import ResNet
 from pano_models.networks.segmenter import Heads, Segmenter
 
@@ -19,7 +19,7 @@ _STAGES = {
 def _branch(attention: nn.Module) -> nn.Sequential:
     relu = nn.ReLU(inplace=True)
     return nn.Sequential(
-        conv_unit(2048, _WIDTH, 3, relu), attention, conv_unit(_WIDTH, _WIDTH, 3, relu)
+        conv_bn_act(2048, _WIDTH, 3, relu), attention, conv_bn_act(_WIDTH, _WIDTH, 3, relu)
     )
 
 

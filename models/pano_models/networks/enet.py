@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pano_kernels.nn.units import conv_unit
+from pano_kernels.nn.units import conv_bn_act
 from pano_models.networks.segmenter import Heads, Segmenter
 
 
@@ -24,11 +24,11 @@ class Bottleneck(nn.Module):
         super().__init__()
         inputs, step = (halving_from, 2) if halving_from else (width, 1)
         inner, self.added_channels = inputs // 4, width - inputs
-        self.reduce = conv_unit(inputs, inner, step, activation(), stride=step)
+        self.reduce = conv_bn_act(inputs, inner, step, activation(), stride=step)
         self.spatial = nn.Sequential()
         for kernel in ((5, 1), (1, 5)) if asymmetric else ((3, 3),):
-            self.spatial.extend(conv_unit(inner, inner, kernel, activation(), dilation=dilation))
-        self.expand = conv_unit(inner, width, 1, activation())
+            self.spatial.extend(conv_bn_act(inner, inner, kernel, activation(), dilation=dilation))
+        self.expand = conv_bn_act(inner, width, 1, activation())
         self.dropout, self.activation = nn.Dropout2d(drop), activation()
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
@@ -43,11 +43,11 @@ class Doubling(nn.Module):
         super().__init__()
         inner = inputs // 4
         self.skip, self.reduce = (
-            conv_unit(inputs, outputs, 1),
-            conv_unit(inputs, inner, 1, nn.ReLU()),
+            conv_bn_act(inputs, outputs, 1),
+            conv_bn_act(inputs, inner, 1, nn.ReLU()),
         )
         self.transposed = nn.ConvTranspose2d(inner, inner, 2, 2, bias=False)
-        self.norm, self.expand = nn.BatchNorm2d(inner), conv_unit(inner, outputs, 1)
+        self.norm, self.expand = nn.BatchNorm2d(inner), conv_bn_act(inner, outputs, 1)
         self.dropout = nn.Dropout2d(0.1)
 
     def forward(self, x: Tensor, indices: Tensor, size: torch.Size) -> Tensor:

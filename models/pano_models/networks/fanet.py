@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 import pano_kernels as pk
-from pano_kernels.nn.units import conv_unit, resize
+from pano_kernels.nn.units import conv_bn_act, resize
 from pano_models.networks.resnet import ResNet
 from pano_models.networks.segmenter import Heads, Segmenter
 
 
 def _unit(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
     """Even a 1×1 unit pads, so its result grows by a border: the published weights learnt that."""
-    return conv_unit(inputs, outputs, kernel, nn.LeakyReLU(inplace=True), padding=1)
+    return conv_bn_act(inputs, outputs, kernel, nn.LeakyReLU(inplace=True), padding=1)
 
 
 def _classifier(num_classes: int) -> nn.Sequential:

@@ -3,14 +3,14 @@
 from torch import Tensor, nn
 
 import pano_kernels as pk
-from pano_kernels.nn.units import conv_unit, resize
+from pano_kernels.nn.units import conv_bn_act, resize
 from pano_models.networks.segmenter import IMAGENET, Heads, Segmenter
 
 
 class Mixer(nn.Module):
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
-        self.fixed = conv_unit(width, width, 3, nn.ReLU(), dilation=dilation)
+        self.fixed = conv_bn_act(width, width, 3, nn.ReLU(), dilation=dilation)
         self.moving = nn.Sequential(
             pk.nn.DeformableMLP(width, width), nn.BatchNorm2d(width), nn.GELU()
         )
@@ -31,15 +31,15 @@ class Nano(Segmenter):
                 nn.Sequential(
                     pk.nn.DeformablePatchEmbed(3, width, 3, 2), nn.BatchNorm2d(width), nn.GELU()
                 ),
-                nn.Sequential(conv_unit(width, wide, 3, nn.ReLU(), stride=2), Mixer(wide, 1)),
+                nn.Sequential(conv_bn_act(width, wide, 3, nn.ReLU(), stride=2), Mixer(wide, 1)),
                 nn.Sequential(
-                    conv_unit(wide, wide, 3, nn.ReLU(), stride=2), Mixer(wide, 2), Mixer(wide, 4)
+                    conv_bn_act(wide, wide, 3, nn.ReLU(), stride=2), Mixer(wide, 2), Mixer(wide, 4)
                 ),
             ]
         )
         self.narrow, self.smooth = (
-            conv_unit(wide, width, 3, nn.ReLU()),
-            conv_unit(width, width, 3, nn.ReLU()),
+            conv_bn_act(wide, width, 3, nn.ReLU()),
+            conv_bn_act(width, width, 3, nn.ReLU()),
         )
         self.classifier = nn.Conv2d(width, num_classes, 1)
 

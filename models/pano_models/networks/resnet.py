@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from pano_kernels.nn.units import conv_unit
+from pano_kernels.nn.units import conv_bn_act
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 
@@ -14,7 +14,7 @@ class Block(nn.Module):
         super().__init__()
         self.branch = nn.Sequential(*branch)
         changes = stride > 1 or inputs != outputs
-        self.shortcut = conv_unit(inputs, outputs, 1, stride=stride) if changes else nn.Identity()
+        self.shortcut = conv_bn_act(inputs, outputs, 1, stride=stride) if changes else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         total: Tensor = self.branch(x) + self.shortcut(x)
@@ -22,8 +22,8 @@ class Block(nn.Module):
 
 
 def _basic(inputs: int, width: int, stride: int, dilation: int, activation: nn.Module) -> Block:
-    first = conv_unit(inputs, width, 3, activation, stride=stride, dilation=dilation)
-    return Block(inputs, width, stride, first, conv_unit(width, width, 3, dilation=dilation))
+    first = conv_bn_act(inputs, width, 3, activation, stride=stride, dilation=dilation)
+    return Block(inputs, width, stride, first, conv_bn_act(width, width, 3, dilation=dilation))
 
 
 def _bottleneck(
@@ -31,9 +31,9 @@ def _bottleneck(
 ) -> Block:
     return Block(
         inputs, 4 * width, stride,
-        conv_unit(inputs, width, 1, activation),
-        conv_unit(width, width, 3, activation, stride=stride, dilation=dilation),
-        conv_unit(width, 4 * width, 1),
+        conv_bn_act(inputs, width, 1, activation),
+        conv_bn_act(width, width, 3, activation, stride=stride, dilation=dilation),
+        conv_bn_act(width, 4 * width, 1),
     )  # fmt: skip
 
 
@@ -49,7 +49,7 @@ class ResNet(nn.Module):
     ) -> None:
         super().__init__()
         self.depth = depth
-        self.stem = conv_unit(3, 64, 7, activation, stride=2).append(nn.MaxPool2d(3, 2, 1))
+        self.stem = conv_bn_act(3, 64, 7, activation, stride=2).append(nn.MaxPool2d(3, 2, 1))
         self.stages = nn.ModuleList()
         make, growth, inputs = (_bottleneck, 4, 64) if depth >= 50 else (_basic, 1, 64)
         for width, count, stride, rates in zip(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pano_kernels.nn.units import conv_unit, resize
+from pano_kernels.nn.units import conv_bn_act, resize
 from pano_models.networks import mit
 from pano_models.networks.segmenter import IMAGENET, Heads, Segmenter
 
@@ -18,7 +18,7 @@ class SegFormer(Segmenter):
         width = 256 if size.depths == mit.SIZES["b1"].depths else 768
         self.encoder = mit.MixTransformer(size, deformable_stem=False, eps=1e-5)
         self.branches = nn.ModuleList(mit.Linear(each, width) for each in size.widths)
-        self.fuse = conv_unit(4 * width, width, 1, nn.ReLU(inplace=True))
+        self.fuse = conv_bn_act(4 * width, width, 1, nn.ReLU(inplace=True))
         self.dropout, self.classifier = nn.Dropout(0.1), nn.Conv2d(width, num_classes, 1)
 
     def run(self, x: Tensor, aux: bool) -> Heads:

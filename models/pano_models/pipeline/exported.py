@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pano_kernels import export
 from pano_kernels.export.onnx import graphs
-from pano_kernels.export.ports import Runner
+from pano_kernels.export.runner import Runner
 from pano_kernels.export.tensorrt import builder
 from pano_models.errors import OptionError
 from pano_models.networks.segmenter import METADATA_KEY, Coarse, Segmenter
@@ -66,7 +66,7 @@ class Exported(Segmenter):
 
     @property
     def holds_rig(self) -> bool:
-        """A `Pipeline` that was exported from Python shows that only by its ports."""
+        """A `Pipeline` that was exported from Python shows that only by its inputs and outputs."""
         (first, *others), last = self.runner.inputs, self.runner.outputs[0]
         reprojects = self.gives_labels and first.shape[1:3] != last.shape[1:]
         return "rig" in self.metadata or bool(others) or reprojects

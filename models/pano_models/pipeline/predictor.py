@@ -91,7 +91,7 @@ class Predictor:
                 )
             if rig is not None or options.changed:
                 raise OptionError(f"{model.path} stitches for itself; leave out `rig`")
-            self.cameras = tuple(port.name for port in model.runner.inputs)
+            self.cameras = tuple(spec.name for spec in model.runner.inputs)
         elif isinstance(rig, Stitcher):
             return self._take_stitcher(rig, options)
         elif rig is not None or options.rig is not None:

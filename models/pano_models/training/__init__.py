@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pano_kernels.extras import needing
+from pano_kernels.extras import requires_extra
 
-with needing("train", "training"):
+with requires_extra("train", "training"):
     import torch
 
     from pano_models.catalogue import create_model

@@ -9,12 +9,12 @@ from pano_models.networks import mit
 from pano_models.networks.resnet import ResNet
 from pano_models.networks.segmenter import IMAGENET, Segmenter
 from pano_models.networks.trans4pass import Trans4PASS
-from pano_models.weights import hugging_face, key_tables, reader
+from pano_models.weights import hugging_face, key_mappings, reader
 from pano_models.weights.translation import load_strictly, translate
 
 
 def _load_resnet(encoder: ResNet, stored: reader.Stored) -> None:
-    state = translate(stored.state, key_tables.RESNET)
+    state = translate(stored.state, key_mappings.RESNET)
     shortcut, optional = "stages.0.0.shortcut", "(?!)"
     # FANet's first stage halves the size, where ImageNet's has the identity.
     if encoder.depth < 50:
@@ -24,11 +24,13 @@ def _load_resnet(encoder: ResNet, stored: reader.Stored) -> None:
 
 
 def _load_mit(encoder: mit.MixTransformer, stored: reader.Stored, deformable: bool) -> None:
-    table = key_tables.MIT
+    mapping = key_mappings.MIT
     if any("patch_embeddings" in key for key in stored.state):
         hugging_face.check_config(stored)
-        table = [(r"^decode_head\.", None), *key_tables.HUGGING_FACE_MIT, (r"^segformer\.", "")]
-    state = translate(stored.state, [*table, *(key_tables.DEFORMABLE_STEM if deformable else ())])
+        mapping = [(r"^decode_head\.", None), *key_mappings.HUGGING_FACE_MIT, (r"^segformer\.", "")]
+    state = translate(
+        stored.state, [*mapping, *(key_mappings.DEFORMABLE_STEM if deformable else ())]
+    )
     load_strictly(encoder, state, "this model's MiT encoder", r"embed\.predictor")
 
 

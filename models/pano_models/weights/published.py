@@ -10,19 +10,19 @@ from pano_models import catalogue, labels
 from pano_models.labels import Classes
 from pano_models.networks import mit, resnet
 from pano_models.networks.segmenter import Segmenter
-from pano_models.weights import hugging_face, key_tables
+from pano_models.weights import hugging_face, key_mappings
 from pano_models.weights.reader import State, Stored
 from pano_models.weights.translation import load_strictly, translate
 
-# A family, a key that only this layout of it has, and the layout's table.
+# A family, a key that only this layout of it has, and the layout's mapping.
 _LAYOUTS = (
-    ("trans4pass", r"(dede|decode)_head\.head1\.sdp\.", key_tables.TRANS4PASS),
-    ("segformer", r"decode_head\.linear_(c|projections)\.0\.", key_tables.SEGFORMER),
-    ("segformer", r"decode_head\.linear_c1\.", key_tables.NVLABS_SEGFORMER),
-    ("danet", r"head\.pam\.", key_tables.DANET),
-    ("fanet", r"fam_32\.", key_tables.FANET),
-    ("erfnet", r"encoder\.initial_block\.", key_tables.ERFNET),
-    ("enet", r"downsample1_0\.", key_tables.ENET),
+    ("trans4pass", r"(dede|decode)_head\.head1\.sdp\.", key_mappings.TRANS4PASS),
+    ("segformer", r"decode_head\.linear_(c|projections)\.0\.", key_mappings.SEGFORMER),
+    ("segformer", r"decode_head\.linear_c1\.", key_mappings.NVLABS_SEGFORMER),
+    ("danet", r"head\.pam\.", key_mappings.DANET),
+    ("fanet", r"fam_32\.", key_mappings.FANET),
+    ("erfnet", r"encoder\.initial_block\.", key_mappings.ERFNET),
+    ("enet", r"downsample1_0\.", key_mappings.ENET),
 )
 _CITYSCAPES = tuple(labels.CITYSCAPES)
 # What a family's published checkpoints mean by their number of outputs: names, and any void output.
@@ -38,7 +38,7 @@ _PUBLISHED_CLASSES: dict[tuple[str, int], tuple[Sequence[str], int | None]] = {
 
 def _recognised(state: State) -> tuple[str, State]:
     """The family, and its tensors under our names. A wrapper, as in Lightning, adds a prefix."""
-    for family, mark, table in _LAYOUTS:
+    for family, mark, mapping in _LAYOUTS:
         prefixes = {found[1] for key in state if (found := re.match(rf"(|.*\.){mark}", key))}
         if len(prefixes) > 1:
             raise ValueError(
@@ -47,7 +47,7 @@ def _recognised(state: State) -> tuple[str, State]:
             )
         for prefix in prefixes:
             own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-            return family, translate(own, table)
+            return family, translate(own, mapping)
     raise ValueError(
         f"its keys, such as {list(state)[:2]}, are none of "
         f"{', '.join(dict.fromkeys(family for family, *_ in _LAYOUTS))}. "

@@ -12,7 +12,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from pano_kernels.extras import needing
+from pano_kernels.extras import requires_extra
 
 State = dict[str, Tensor]
 
@@ -41,7 +41,9 @@ class Stored(NamedTuple):
 
 
 def _download(name: str) -> Path:
-    with needing("hub", f"{name} is no file or folder, and fetching it from the Hugging Face hub"):
+    with requires_extra(
+        "hub", f"{name} is no file or folder, and fetching it from the Hugging Face hub"
+    ):
         from huggingface_hub import snapshot_download
     for weights in _FOLDER_WEIGHTS:
         folder = Path(snapshot_download(name, allow_patterns=[weights, *_FOLDER_SETTINGS]))

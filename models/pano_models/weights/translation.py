@@ -1,4 +1,4 @@
-"""Renames a state dict by a table, and loads it only if everything fits."""
+"""Renames a state dict by a key mapping, and loads it only if everything fits."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -10,11 +10,11 @@ from pano_models.weights.reader import State
 
 # Each (pattern, replacement) is applied to each key in turn. None drops the key. Keys that differ
 # only in a mark such as "[0]" or "[1]" are joined along their first axis, in that order.
-Table = Sequence[tuple[str, str | Callable[[re.Match[str]], str] | None]]
+KeyMapping = Sequence[tuple[str, str | Callable[[re.Match[str]], str] | None]]
 
 
-def _renamed(key: str, table: Table) -> str | None:
-    for pattern, replacement in table:
+def _renamed(key: str, mapping: KeyMapping) -> str | None:
+    for pattern, replacement in mapping:
         if replacement is not None:
             key = re.sub(pattern, replacement, key)
         elif re.search(pattern, key):
@@ -22,10 +22,10 @@ def _renamed(key: str, table: Table) -> str | None:
     return key
 
 
-def translate(state: State, table: Table) -> State:
+def translate(state: State, mapping: KeyMapping) -> State:
     parts: dict[str, dict[str, Tensor]] = {}
     for key, tensor in state.items():
-        if (marked := _renamed(key, table)) is not None:
+        if (marked := _renamed(key, mapping)) is not None:
             same = parts.setdefault(re.sub(r"\[\d\]", "", marked), {})
             if marked in same:
                 raise ValueError(f"{key} repeats another key")

@@ -24,8 +24,8 @@ def halves(
 def _unpool(values: Tensor, source: Tensor, size: Sequence[int]) -> Tensor:
     """Puts each value at the first maximum of its window in `source`.
 
-    Pixels are compared with each other and never with the pooled map, so a runtime that rounds the
-    two differently still picks exactly one.
+    Pixels are compared with each other and never with the pooled tensor, so a runtime that rounds
+    the two differently still picks exactly one.
     """
     height, width = (2 * side for side in values.shape[2:])
     a, b, c, d = (source[..., y:height:2, x:width:2] for y in range(2) for x in range(2))
@@ -68,7 +68,7 @@ def _pad_round(x: Tensor, pad: Sequence[int]) -> Tensor:
 class Rewrites(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._pooled: list[tuple[Tensor, Tensor]] = []  # indices, and the map that they are into
+        self._pooled: list[tuple[Tensor, Tensor]] = []  # indices, and the tensor that they index
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from pano_kernels.export.onnx import batch, graphs
-from pano_kernels.export.ports import DYNAMIC, Port, Runner
-from pano_kernels.extras import needing
+from pano_kernels.export.runner import DYNAMIC, Runner, TensorSpec
+from pano_kernels.extras import requires_extra
 
 _ERRORS_ONLY = 3
 
 
-def ports(values: Iterable[onnx.ValueInfoProto], max_batch: int | None) -> list[Port]:
+def tensor_specs(values: Iterable[onnx.ValueInfoProto], max_batch: int | None) -> list[TensorSpec]:
     found = []
     for value in values:
         tensor_type = value.type.tensor_type
@@ -24,7 +24,7 @@ def ports(values: Iterable[onnx.ValueInfoProto], max_batch: int | None) -> list[
             raise ValueError(f"{value.name} has no static shape; export the file with to_onnx")
         empty = np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(tensor_type.elem_type))
         shape = tuple(dim if isinstance(dim, int) else DYNAMIC for dim in dims)
-        found.append(Port(value.name, shape, torch.from_numpy(empty).dtype))
+        found.append(TensorSpec(value.name, shape, torch.from_numpy(empty).dtype))
     return found
 
 
@@ -36,14 +36,14 @@ class Session(Runner):
     def __init__(
         self, file: str | os.PathLike[str] | onnx.ModelProto, *, in_order: bool = False
     ) -> None:
-        with needing("export", "running an ONNX file"):
+        with requires_extra("export", "running an ONNX file"):
             import onnxruntime
 
         model = file if isinstance(file, onnx.ModelProto) else graphs.read(file)
         self.metadata = graphs.metadata(model)
         self.max_batch = batch.limit(self.metadata)
         self.inputs, self.outputs = (
-            ports(each, self.max_batch) for each in (model.graph.input, model.graph.output)
+            tensor_specs(each, self.max_batch) for each in (model.graph.input, model.graph.output)
         )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
@@ -64,7 +64,7 @@ class Session(Runner):
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         self.check(inputs)
         feed = {
-            port.name: each.detach().cpu().contiguous().numpy()
-            for port, each in zip(self.inputs, inputs)
+            spec.name: each.detach().cpu().contiguous().numpy()
+            for spec, each in zip(self.inputs, inputs)
         }
         return [torch.from_numpy(np.asarray(each)) for each in self._session.run(None, feed)]

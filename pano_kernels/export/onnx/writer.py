@@ -15,7 +15,7 @@ from pano_kernels.export import targets
 from pano_kernels.export.agreement import Agreement, compare
 from pano_kernels.export.onnx import graphs, half, int8, lowering, tracing, validation
 from pano_kernels.export.onnx.session import Session
-from pano_kernels.extras import needing
+from pano_kernels.extras import requires_extra
 from pano_kernels.files import atomic_write
 
 _DISCONTINUOUS_OPS = {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Round", "Sign", "TopK"} | {
@@ -126,7 +126,7 @@ def to_onnx(
     if len(set(io_names)) < len(io_names) or not any(outputs_named):
         raise ValueError(f"the graph needs an output, and names that differ; got {io_names}")
 
-    with needing("export", "to_onnx"):
+    with requires_extra("export", "to_onnx"):
         model = tracing.trace(module, inputs, max_batch)
     lowering.lower(model, target_spec)
     discontinuous = [_is_discontinuous(each) for each in model.graph.outputs]

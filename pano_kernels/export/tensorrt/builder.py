@@ -103,8 +103,8 @@ def build_engine(
         config.set_flag(trt.BuilderFlag.INT8)
     if max_batch := batch.limit(graphs.metadata(model)):
         profile = builder.create_optimization_profile()
-        for port in session.ports(model.graph.input, max_batch):
-            profile.set_shape(port.name, *(port.at(n).shape for n in (1, max_batch, max_batch)))
+        for spec in session.tensor_specs(model.graph.input, max_batch):
+            profile.set_shape(spec.name, *(spec.at(n).shape for n in (1, max_batch, max_batch)))
         config.add_optimization_profile(profile)
 
     # One from another GPU or release is refused, and then replaced.

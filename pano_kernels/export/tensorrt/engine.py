@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pano_kernels.export.ports import DYNAMIC, Port, Runner
+from pano_kernels.export.runner import DYNAMIC, Runner, TensorSpec
 from pano_kernels.export.tensorrt import installation
 
 _DTYPES = {
@@ -54,7 +54,9 @@ class Engine(Runner):
             if DYNAMIC in shape[1:] or dtype not in _DTYPES:
                 raise ValueError(f"{path}: {name} is {dtype} {list(shape)}; export it with to_onnx")
             is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
-            (self.inputs if is_input else self.outputs).append(Port(name, shape, _DTYPES[dtype]))
+            (self.inputs if is_input else self.outputs).append(
+                TensorSpec(name, shape, _DTYPES[dtype])
+            )
         if self.inputs and self.inputs[0].shape[:1] == (DYNAMIC,):
             self.max_batch = engine.get_tensor_profile_shape(self.inputs[0].name, 0)[-1][0]
         self._lock = threading.Lock()
@@ -62,9 +64,9 @@ class Engine(Runner):
     def _output_shapes(self, inputs: list[Tensor]) -> list[tuple[int, ...]]:
         if self.max_batch is None:
             return [each.shape for each in self.outputs]
-        for port, each in zip(self.inputs, inputs):
-            if not self._context.set_input_shape(port.name, tuple(each.shape)):
-                raise RuntimeError(f"TensorRT refuses the shape of {port.name}: {self._log.take()}")
+        for spec, each in zip(self.inputs, inputs):
+            if not self._context.set_input_shape(spec.name, tuple(each.shape)):
+                raise RuntimeError(f"TensorRT refuses the shape of {spec.name}: {self._log.take()}")
         return [tuple(self._context.get_tensor_shape(each.name)) for each in self.outputs]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -80,8 +82,8 @@ class Engine(Runner):
             stream = torch.cuda.current_stream()
             stream.wait_event(self._finished)
             bound = all(
-                self._context.set_tensor_address(port.name, tensor.data_ptr())
-                for port, tensor in zip(self.inputs + self.outputs, dense + results)
+                self._context.set_tensor_address(spec.name, tensor.data_ptr())
+                for spec, tensor in zip(self.inputs + self.outputs, dense + results)
             )
             if not bound or not self._context.execute_async_v3(stream.cuda_stream):
                 raise RuntimeError(f"TensorRT could not run the engine: {self._log.take()}")

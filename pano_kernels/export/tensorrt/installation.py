@@ -12,7 +12,7 @@ from pano_kernels.export import targets
 RTX = "tensorrt_rtx"
 
 
-class Unusable(ImportError):
+class TensorRTUnavailable(ImportError):
     """It is installed, but broken or too old."""
 
 
@@ -26,7 +26,7 @@ def library() -> Any:
     try:
         return importlib.import_module(name)
     except (ImportError, OSError) as error:
-        raise Unusable(f"{name} is installed, but fails to load: {error}") from None
+        raise TensorRTUnavailable(f"{name} is installed, but fails to load: {error}") from None
 
 
 def describe(trt: Any) -> str:
@@ -41,7 +41,7 @@ def target_of(trt: Any) -> targets.Target:
     if trt.__name__ == RTX or version >= (10, 0):
         return targets.named("modern")
     if version < (8, 6):
-        raise Unusable(f"an engine needs TensorRT 8.6 or later, found {trt.__version__}")
+        raise TensorRTUnavailable(f"an engine needs TensorRT 8.6 or later, found {trt.__version__}")
     return targets.named("gtx1080ti")
 
 

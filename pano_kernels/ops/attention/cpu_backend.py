@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from pano_kernels.ops._core import native
-from pano_kernels.ops.attention import summaries
+from pano_kernels.ops.attention import gram_attention
 
 _FEWEST_PIXELS_A_PART = 256
 _SHALLOW = 64  # A deeper matrix is read faster along its rows.
 
 
-def _flat(*maps: Tensor | None) -> list[Tensor | None]:
-    return [None if each is None else each.flatten(2) for each in maps]
+def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if each is None else each.flatten(2) for each in tensors]
 
 
-def _pixels(map: Tensor) -> int:
-    return map.shape[2] * map.shape[3]
+def _pixels(x: Tensor) -> int:
+    return x.shape[2] * x.shape[3]
 
 
 def _sizes(
@@ -34,31 +34,34 @@ class _Position:
         self, output: Tensor, log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor,
         heads: int, scale: float, paired: bool = False,
     ) -> None:  # fmt: skip
-        maps, sizes = _flat(query, key, value, output), _sizes(query, value, heads, scale, paired)
+        tensors, sizes = (
+            _flat(query, key, value, output),
+            _sizes(query, value, heads, scale, paired),
+        )
         native.run_on_cpu(
-            "position_forward", [output], sizes, native.views(*maps), log_sums.data_ptr()
+            "position_forward", [output], sizes, native.views(*tensors), log_sums.data_ptr()
         )
 
     def backward(
         self, gradients: Sequence[Tensor | None], upstream: Tensor, output: Tensor,
         log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
     ) -> None:  # fmt: skip
-        maps, wanted = _flat(query, key, value, output), _flat(*gradients, upstream)
-        arguments = native.views(*maps), log_sums.data_ptr(), native.views(*wanted)
+        tensors, wanted = _flat(query, key, value, output), _flat(*gradients, upstream)
+        arguments = native.views(*tensors), log_sums.data_ptr(), native.views(*wanted)
         native.run_on_cpu(
             "position_backward", gradients, _sizes(query, value, heads, scale), *arguments
         )
 
 
 def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
-    shape, pixels, maps = (
+    shape, pixels, tensors = (
         (len(left), left.shape[1], right.shape[1]),
         _pixels(left),
         _flat(left, right),
     )
     parts = max(1, min(-(-torch.get_num_threads() // shape[0]), pixels // _FEWEST_PIXELS_A_PART))
     sums = left.new_empty((parts, *shape), dtype=torch.float32)
-    arguments = *native.views(*maps), left is right and not unit, parts, sums.data_ptr()
+    arguments = *native.views(*tensors), left is right and not unit, parts, sums.data_ptr()
     native.run_on_cpu("gram", [sums], (*shape, pixels, unit), *arguments)
     return sums
 
@@ -71,13 +74,13 @@ def _mix(
     bounded: bool = False,
 ) -> None:
     operands = _flat(output, through)
-    for matrix, map in terms:
-        operands += [matrix if matrix.shape[2] <= _SHALLOW else matrix.contiguous(), map.flatten(2)]
+    for matrix, x in terms:
+        operands += [matrix if matrix.shape[2] <= _SHALLOW else matrix.contiguous(), x.flatten(2)]
     operands += [None] * (6 - len(operands))
     sizes = *terms[0][0].shape, _pixels(output), unit
     native.run_on_cpu("mix", [output], sizes, native.views(*operands))
 
 
 position = _Position()
-channel = summaries.Channel(_gram, _mix)
-fast = summaries.Fast(_gram, _mix)
+channel = gram_attention.Channel(_gram, _mix)
+fast = gram_attention.Fast(_gram, _mix)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.ops._core import tensors
-from pano_kernels.ops.attention import summaries
+from pano_kernels.ops.attention import gram_attention
 from pano_kernels.ops.attention.reference import NORM_EPS, as_tokens
 
 # The largest chunk of the attention matrix that is materialised, unless a few rows exceed it.
@@ -116,5 +116,5 @@ def _mix(
 
 
 position = _Position()
-channel = summaries.Channel(_gram, _mix)
-fast = summaries.Fast(_gram, _mix)
+channel = gram_attention.Channel(_gram, _mix)
+fast = gram_attention.Fast(_gram, _mix)

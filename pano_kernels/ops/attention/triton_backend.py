@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pano_kernels.ops._core import triton_launch
 from pano_kernels.ops._core.triton_launch import cdiv, strides
-from pano_kernels.ops.attention import summaries, triton_tuning
+from pano_kernels.ops.attention import gram_attention, triton_tuning
 from pano_kernels.ops.attention.triton_tuning import AttentionLayer, GemmLayer
 
 _LARGE_TILE = 128
@@ -168,5 +168,5 @@ def _mix(
 
 
 position = _Position()
-channel = summaries.Channel(_gram, _mix)
-fast = summaries.Fast(_gram, _mix)
+channel = gram_attention.Channel(_gram, _mix)
+fast = gram_attention.Fast(_gram, _mix)

@@ -25,7 +25,7 @@ def _engine_obstacle(target: targets.Target) -> str | None:
         trt = installation.library()
         if installation.target_of(trt).name != target.name:
             return f"{target.name} needs TensorRT {target.tensorrt}"
-    except installation.Unusable as error:
+    except installation.TensorRTUnavailable as error:
         return str(error)
     except ImportError:
         return "TensorRT is not installed"
@@ -71,7 +71,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     )
     session = export.Session(out)
     yield f"Wrote {out}, for {target.name} in {options.precision}."
-    yield from (f"  {port}" for port in (*session.inputs, *session.outputs))
+    yield from (f"  {spec}" for spec in (*session.inputs, *session.outputs))
     yield "ONNX Runtime against PyTorch:"
     yield from (f"  {each}" for each in agreements)
     if found:

@@ -10,7 +10,7 @@ import torch
 from pano_kernels import export
 from pano_kernels.export import caffe, targets
 from pano_kernels.export.onnx import graphs
-from pano_kernels.export.ports import Port
+from pano_kernels.export.runner import TensorSpec
 from pano_kernels.export.tensorrt import builder
 from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Camera, Stitcher
@@ -30,7 +30,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         )
     if options.calibration:
         raise ValueError("--calibration is for ONNX files")
-    description, _, table, metadata = paths = [Path(f"{stem}{each}") for each in suffixes]
+    description, _, stitch_file, metadata = paths = [Path(f"{stem}{each}") for each in suffixes]
     prepare(*paths)
     (height, width), scaling = source.size, dataclasses.asdict(model.preprocessing)
     if source.stitching is None:  # A lookup table that only copies and normalises.
@@ -39,10 +39,10 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     else:
         stitcher = source.stitching.build(**scaling)
     margin = wrap_margin(width) if wrap else 0
-    x = Port("input", (1, 3, height, width + 2 * margin), torch.float32)
+    x = TensorSpec("input", (1, 3, height, width + 2 * margin), torch.float32)
     labels = model.as_labels(torch.arange(model.classes.output_count)).tolist()
-    with atomic_write(table) as new_table, atomic_write(metadata) as new_metadata:
-        export.write_stitch_file(stitcher, labels, new_table, margin=margin)
+    with atomic_write(stitch_file) as new_stitch_file, atomic_write(metadata) as new_metadata:
+        export.write_stitch_file(stitcher, labels, new_stitch_file, margin=margin)
         own = json.loads(Logits(model, wrap=wrap).export_metadata()[METADATA_KEY])
         content = {"producer": graphs.PRODUCER, **own, "cameras": list(source.frame_sizes)}
         new_metadata.write_text(json.dumps(content, indent=1))

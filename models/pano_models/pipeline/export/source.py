@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pano_kernels.export.ports import Port
+from pano_kernels.export.runner import TensorSpec
 from pano_models.io import coverage, images, jobs
 from pano_models.pipeline.stitching import Stitching
 
@@ -31,8 +31,10 @@ class Source:
 
     def noise(self) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
-        ports = (Port(name, (1, 3, *size), torch.uint8) for name, size in self.frame_sizes.items())
-        return [port.noise(generator) for port in ports]
+        specs = (
+            TensorSpec(name, (1, 3, *size), torch.uint8) for name, size in self.frame_sizes.items()
+        )
+        return [spec.noise(generator) for spec in specs]
 
     def find(self, folders: Sequence[Path]) -> list[jobs.Job]:
         rig = self.stitching and self.stitching.rig

@@ -9,7 +9,7 @@ from torch import Tensor
 DYNAMIC = -1  # a dynamic dimension in a shape, as TensorRT writes it
 
 
-class Port(NamedTuple):
+class TensorSpec(NamedTuple):
     name: str
     shape: tuple[int, ...]  # with -1 where it depends on a dynamic batch size
     dtype: torch.dtype
@@ -34,8 +34,8 @@ class Runner:
     """Takes a tensor for each of `inputs`, and gives a new tensor, or a tuple, for `outputs`."""
 
     device: torch.device
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
     max_batch: int | None = None  # if the batch size is dynamic
 
     def check(self, inputs: Sequence[Tensor]) -> None:
@@ -46,9 +46,9 @@ class Runner:
         size = len(inputs[0]) if self.max_batch and inputs[0].dim() else 1
         if not 1 <= size <= (self.max_batch or 1):
             raise ValueError(f"the file takes batches of 1 to {self.max_batch}, and got {size}")
-        for port, each in zip(self.inputs, inputs):
-            if (given := Port(port.name, tuple(each.shape), each.dtype)) != port.at(size):
-                raise ValueError(f"the file was exported for {port}, and got {given}")
+        for spec, each in zip(self.inputs, inputs):
+            if (given := TensorSpec(spec.name, tuple(each.shape), each.dtype)) != spec.at(size):
+                raise ValueError(f"the file was exported for {spec}, and got {given}")
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         raise NotImplementedError

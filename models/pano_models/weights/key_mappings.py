@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from pano_models.weights.translation import Table
+from pano_models.weights.translation import KeyMapping
 
 
 def _shifted(template: str, by: int) -> Callable[[re.Match[str]], str]:
@@ -11,7 +11,7 @@ def _shifted(template: str, by: int) -> Callable[[re.Match[str]], str]:
     return lambda match: template.format(int(match[1]) + by)
 
 
-MIT: Table = [
+MIT: KeyMapping = [
     (r"^head\.", None),
     (r"(^|encoder\.)patch_embed(\d)\.norm", r"\1stage\2.embed_norm"),
     (r"(^|encoder\.)patch_embed(\d)(\.proj)?", r"\1stage\2.embed"),
@@ -28,9 +28,9 @@ MIT: Table = [
     (r"\.mlp\.fc2", ".mlp.project"),
     (r"dwconv\.dwconv", "depthwise"),
 ]
-DEFORMABLE_STEM: Table = [(r"stage1\.embed\.(weight|bias)", r"stage1.embed.conv.\1")]
+DEFORMABLE_STEM: KeyMapping = [(r"stage1\.embed\.(weight|bias)", r"stage1.embed.conv.\1")]
 
-TRANS4PASS: Table = [
+TRANS4PASS: KeyMapping = [
     (r"^backbone\.", "encoder."),
     (r"^(dede|decode)_head\.pred", "classifier"),
     (r"^(?:dede|decode)_head\.head(\d)", _shifted("branches.{}", -1)),
@@ -57,7 +57,7 @@ TRANS4PASS: Table = [
     (r"se\.conv_expand", "excite"),
 ]
 
-HUGGING_FACE_MIT: Table = [
+HUGGING_FACE_MIT: KeyMapping = [
     (r"^classifier\.", None),
     # As transformers 5 names them in memory...
     (r"\bstages\.(\d)\.patch_embeddings", r"patch_embeddings.\1"),
@@ -92,7 +92,7 @@ HUGGING_FACE_MIT: Table = [
     (r"dwconv\.dwconv", "depthwise"),
 ]
 
-SEGFORMER: Table = [
+SEGFORMER: KeyMapping = [
     *HUGGING_FACE_MIT,
     (r"^segformer\.", "encoder."),
     (r"^decode_head\.linear_(?:c|projections)\.(\d)\.proj", r"branches.\1"),
@@ -101,7 +101,7 @@ SEGFORMER: Table = [
     (r"^decode_head\.", ""),
 ]
 
-NVLABS_SEGFORMER: Table = [
+NVLABS_SEGFORMER: KeyMapping = [
     (r"^decode_head\.conv_seg\.", None),  # mmsegmentation's own classifier, which is never called
     (r"^backbone\.", "encoder."),
     *MIT,
@@ -111,7 +111,7 @@ NVLABS_SEGFORMER: Table = [
     (r"^decode_head\.linear_pred", "classifier"),
 ]
 
-RESNET: Table = [
+RESNET: KeyMapping = [
     (r"(^|encoder\.)fc\.", None),
     (r"(^|encoder\.)conv1", r"\1stem.0"),
     (r"(^|encoder\.)bn1", r"\1stem.1"),
@@ -128,7 +128,7 @@ _REGION_BRANCH = (
     None,
 )
 
-DANET: Table = [
+DANET: KeyMapping = [
     _REGION_BRANCH,
     (r"^head\.conv_c3\.", None),  # computed, but never trained
     (r"^model\.", "encoder."),
@@ -147,7 +147,7 @@ DANET: Table = [
     (r"^head\.conv_p3\.1", "aux_classifier"),
 ]
 
-FANET: Table = [
+FANET: KeyMapping = [
     _REGION_BRANCH,
     (r"^(fam_32\.smooth|fam_4\.up)\.", None),  # these affect nothing
     # Each norm is stored twice, and only the inner copy acts.
@@ -168,7 +168,7 @@ FANET: Table = [
     (r"\.(bn|conv_out)\b", ".1"),
 ]
 
-ERFNET: Table = [
+ERFNET: KeyMapping = [
     _REGION_BRANCH,
     (r"^output_conv\.", None),  # the region branch's boundary head
     (r"^encoder\.initial_block", "stem"),
@@ -181,7 +181,7 @@ ERFNET: Table = [
     (r"\.bn\.", ".norm."),
 ]
 
-ENET: Table = [
+ENET: KeyMapping = [
     (r"^initial_block\.main_branch", "stem_conv"),
     (r"^initial_block\.batch_norm", "stem_norm"),
     (r"^initial_block\.out_activation", "stem_activation"),
