@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pano_models.catalogue import create_model, list_models, register_model
+    from pano_models.catalogue import list_models, register_model
+    from pano_models.factory import create_model
     from pano_models.labels import Classes
     from pano_models.networks.segmenter import Heads, Preprocessing, Segmenter
     from pano_models.optimization import optimize
@@ -18,7 +19,7 @@ _HOMES = {
     "Predictor": "pipeline.predictor",
     "Preprocessing": "networks.segmenter",
     "Segmenter": "networks.segmenter",
-    "create_model": "catalogue",
+    "create_model": "factory",
     "list_models": "catalogue",
     "load_model": "weights.loader",
     "optimize": "optimization",

@@ -1,7 +1,6 @@
 """The networks by name: ours, and those that users register."""
 
 import contextlib
-import os
 import re
 import warnings
 from collections.abc import Callable
@@ -22,7 +21,6 @@ from pano_models.networks.options import Signature
 from pano_models.networks.segformer import SegFormer
 from pano_models.networks.segmenter import Segmenter
 from pano_models.networks.trans4pass import Trans4PASS
-from pano_models.weights import encoders
 
 
 class _Entry(NamedTuple):
@@ -172,26 +170,3 @@ def class_axes(name: str, options: dict[str, Any]) -> dict[str, int]:
         if [each for each in sizes if each[0] != each[1]] == [(2, 3)]:
             axes[key] = sizes.index((2, 3))
     return axes
-
-
-def create_model(
-    name: str,
-    num_classes: int = 19,
-    *,
-    pretrained_encoder: bool | str | os.PathLike[str] = False,
-    **options: Any,
-) -> Segmenter:
-    """Build a network of `list_models()` with random weights.
-
-    Args:
-        pretrained_encoder: start the encoder from ImageNet weights. True downloads the usual ones
-            from the Hugging Face hub; or give another hub name, a folder or a file.
-        options: `depth` (danet: 50, 101; fanet: 34, 18), `stride` (danet: 16, 8), `width`
-            (nano: 32, 4), `aux` (danet, fanet, erfnet: whether it has the auxiliary head) and
-            `averaged` (fanet: whether its attention suits every size; choose it for a new model).
-            A registered network takes its own.
-    """
-    model = build(name, num_classes, options)
-    if pretrained_encoder is not False:
-        encoders.load_encoder(model, None if pretrained_encoder is True else pretrained_encoder)
-    return model

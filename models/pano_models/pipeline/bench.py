@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pano_models.catalogue import create_model
+from pano_models.factory import create_model
 from pano_models.pipeline import models
 from pano_models.pipeline.exported import open_runner
 from pano_models.progress import track

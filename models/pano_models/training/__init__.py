@@ -10,8 +10,8 @@ from pano_kernels.extras import requires_extra
 with requires_extra("train", "training"):
     import torch
 
-    from pano_models.catalogue import create_model
     from pano_models.data.dataset import has_split, open_dataset
+    from pano_models.factory import create_model
     from pano_models.labels import Classes
     from pano_models.networks.segmenter import Segmenter
     from pano_models.training import settings
