@@ -18,6 +18,8 @@ import pybind11
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
 
+_DISPATCHER = SOURCES / "cpu" / "core" / "dispatch.cpp"
+
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _X86_VARIANTS = {
     "avx2": _AVX2,
@@ -149,16 +151,22 @@ def link(units: Sequence[Unit], linker: Sequence[str], target: Path, work: Path)
     shutil.copy(work / "module", target)
 
 
+def cpu_sources() -> list[Path]:
+    """Those that are compiled for each instruction set."""
+    return sorted(set((SOURCES / "cpu").rglob("*.cpp")) - {_DISPATCHER})
+
+
 def build_cpu(compiler: Sequence[str], target: Path, work: Path, flags: Sequence[str] = ()) -> None:
     """Compile the kernels once for each instruction set, behind one dispatcher."""
     flags = [*flags, *(["-fopenmp"] if _has_openmp(compiler) else [])]
     command = host_command(compiler, flags)
     is_x86 = platform.machine() in ("x86_64", "AMD64")
     variants = {"baseline": [], **(_X86_VARIANTS if is_x86 else {})}
-    units = [binding("cpu", command), Unit("dispatch", SOURCES / "cpu" / "dispatch.cpp", command)]
+    units = [binding("cpu", command), Unit("dispatch", _DISPATCHER, command)]
+    # Of a standard library function that several share, the linker keeps the first: the baseline's.
     for variant, instructions in variants.items():
         compile = [*command, *instructions, *_MATH_FLAGS, f"-DPANO_ISA={variant}"]
-        units.append(Unit(variant, SOURCES / "cpu" / "variant.cpp", compile))
+        units += [Unit(f"{variant}_{each.stem}", each, compile) for each in cpu_sources()]
     undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     link(units, [*compiler, *flags, *undefined], target, work)
 
@@ -179,6 +187,6 @@ def build_cuda(compiler: Sequence[str], nvcc: str, target: Path, work: Path) -> 
     """The CUDA runtime is linked statically, so the module does not depend on torch's."""
     targets = _cuda_targets(nvcc)
     units = [Unit(each.stem, each, nvcc_command(nvcc, targets)) for each in cuda_sources()]
-    facts = {"PANO_DEVICE_TYPE": "cuda", "PANO_ARCHITECTURES": " ".join(targets)}
-    units.append(binding("cuda", host_command(compiler), **facts))
+    macros = {"PANO_DEVICE_TYPE": "cuda", "PANO_ARCHITECTURES": " ".join(targets)}
+    units.append(binding("cuda", host_command(compiler), **macros))
     link(units, [nvcc, "-Wno-deprecated-gpu-targets"], target, work)

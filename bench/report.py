@@ -17,6 +17,7 @@ _SECTIONS = {
     "Regions": r"boundary|regions",
     "Training steps": r".*-step",
     "Networks": r"trans4pass|segformer|danet|fanet|erfnet|enet",
+    "Other libraries' networks": r"any-",
     "The command": r"segment|help|first|import",
     "Modules": r"",
 }

@@ -1,6 +1,7 @@
 """Fast, autograd-enabled PyTorch ops for segmenting 360° imagery."""
 
 from pano_kernels import nn
+from pano_kernels.inference import explain, optimize
 from pano_kernels.ops._core.backends import BackendError, backend_status, use_backend
 from pano_kernels.ops.attention import (
     channel_attention,
@@ -22,8 +23,10 @@ __all__ = [
     "channel_attention",
     "deform_conv2d",
     "deform_mlp",
+    "explain",
     "fast_attention",
     "nn",
+    "optimize",
     "position_attention",
     "position_attention_map",
     "remap",

@@ -18,7 +18,6 @@ from pano_kernels.nn import deform
 from pano_kernels.ops import fused
 from pano_models import create_model, optimize
 from pano_models.networks import mit
-from pano_models.optimization import simplified
 from support import lively
 
 
@@ -49,7 +48,7 @@ def _operator_mlp(x, offset, weight, bias, mask, wrap):
 @functools.lru_cache(2)
 def _exported(case, with_operator):
     """What `pano export` writes, with the argmax; or the same on DeformConv and SDPA."""
-    module, x = _Labels(simplified(case.model)).eval(), torch.randn(1, 3, *case.size)
+    module, x = _Labels(case.model).eval(), torch.randn(1, 3, *case.size)
     if not with_operator:
         from pano_kernels.export import to_onnx
 
@@ -128,7 +127,7 @@ class Inference(Case):
         from pano_kernels import export
 
         with tempfile.TemporaryDirectory() as folder:
-            module, path = _Labels(simplified(self.model)), Path(folder, "model.onnx")
+            module, path = _Labels(self.model), Path(folder, "model.onnx")
             export.to_onnx(module, (operands["x"],), path, "modern", precision=self.precision)
             engine = export.Engine(export.build_engine(path))
         return lambda x: engine(x)

@@ -75,6 +75,8 @@ TARGETS = [
     (r"cpu-(danet|fanet|erfnet|enet).*forward", "1.15× the best", faster(1 / 1.15)),
     (r"cpu-trans4pass.*step", "3× plain", faster(3)),
     (r"cpu-trans4pass.*step", "half the memory", _leaner(2, "plain")),
+    (r"cpu-any-", "faster than OpenVINO", faster(1, "openvino")),
+    (r"cpu-any-", "1.5× OpenVINO", faster(1.5, "openvino")),
     (r"cpu-segment-", "90% of the model", faster(0.9)),
     (r"cpu-import", "0.2 s", _within(0.2)),
     (r"cpu-help", "0.3 s", _within(0.3)),

@@ -1,5 +1,7 @@
 #include <pybind11/stl.h>
 
+#include <functional>
+
 #include "bindings/casters.h"
 #include "cpu/api.h"
 
@@ -9,13 +11,13 @@ PANO_ARGUMENT(pano::cpu::AttentionSizes);
 PANO_ARGUMENT(pano::cpu::AttentionTensors);
 PANO_ARGUMENT(pano::cpu::MatrixSizes);
 PANO_ARGUMENT(pano::cpu::MixTensors);
-PANO_ARGUMENT(pano::cpu::Layer);
+PANO_ARGUMENT(pano::cpu::PackedMatrix);
 PANO_ARGUMENT(pano::cpu::Activation);
-PANO_ARGUMENT(pano::cpu::Ending);
+PANO_ARGUMENT(pano::cpu::Epilogue);
+PANO_ARGUMENT(pano::cpu::Affine);
 PANO_ARGUMENT(pano::cpu::Convolution);
 PANO_ARGUMENT(pano::cpu::Depthwise);
-PANO_ARGUMENT(pano::cpu::FeedForward);
-PANO_ARGUMENT(pano::cpu::Pooling);
+PANO_ARGUMENT(pano::cpu::InvertedResidual);
 PANO_ARGUMENT(pano::cpu::Predictor);
 
 namespace pano::cpu {
@@ -31,7 +33,7 @@ inline void from_python(pybind11::handle source, DeformTensors& tensors) {
 }
 
 inline void from_python(pybind11::handle source, AttentionSizes& s) {
-  unpack(source, s.batch, s.heads, s.depth, s.channels, s.queries, s.keys, s.scale, s.paired);
+  unpack(source, s.batch, s.heads, s.depth, s.channels, s.queries, s.keys, s.scale, s.bf16);
 }
 
 inline void from_python(pybind11::handle source, AttentionTensors& tensors) {
@@ -46,60 +48,72 @@ inline void from_python(pybind11::handle source, MixTensors& t) {
   unpack(source, t.output, t.through, t.matrices[0], t.maps[0], t.matrices[1], t.maps[1]);
 }
 
-inline const float* floats(uintptr_t address) { return reinterpret_cast<const float*>(address); }
-
-inline void from_python(pybind11::handle source, Layer& l) {
-  uintptr_t weights, bias;
-  unpack(source, weights, bias, l.depth, l.outputs, l.panel_width, l.components, l.paired);
-  l.weights = floats(weights), l.bias = floats(bias);
+inline void from_python(pybind11::handle source, PackedMatrix& m) {
+  Address<float> weights, bias;
+  unpack(source, weights, bias, m.depth, m.outputs, m.panel_width, m.components, m.bf16);
+  m.weights = weights.data, m.bias = bias.data;
 }
 
 inline void from_python(pybind11::handle source, Activation& activation) {
-  uintptr_t slopes;
-  unpack(source, activation.gelu, slopes);
-  activation.slopes = floats(slopes);
+  Address<float> parameters;
+  unpack(source, activation.kind, parameters);
+  activation.parameters = parameters.data;
 }
 
-inline void from_python(pybind11::handle source, Ending& e) {
+inline void from_python(pybind11::handle source, Epilogue& e) {
   unpack(source, e.output, e.residual, e.before, e.after);
 }
 
+inline void from_python(pybind11::handle source, Affine& a) { unpack(source, a.scale, a.shift); }
+
 inline void from_python(pybind11::handle source, Convolution& c) {
-  unpack(source, c.geometry, c.input, c.layer, c.axis);
+  unpack(source, c.geometry, c.input, c.weights, c.algorithm, c.prologue, c.prologue_activation);
 }
 
 inline void from_python(pybind11::handle source, Depthwise& depthwise) {
-  uintptr_t weights;
+  Address<float> weights;
   unpack(source, weights, depthwise.row, depthwise.activation);
-  depthwise.weights = floats(weights);
+  depthwise.weights = weights.data;
 }
 
-inline void from_python(pybind11::handle source, FeedForward& f) {
-  unpack(source, f.input, f.batch, f.height, f.width, f.epsilon, f.expand, f.depthwise, f.project);
-}
-
-inline void from_python(pybind11::handle source, Pooling& p) {
-  uintptr_t factors, terms;
-  unpack(source, p.geometry, p.input, factors, terms, p.entry_step);
-  p.factors = floats(factors), p.terms = floats(terms);
+inline void from_python(pybind11::handle source, InvertedResidual& b) {
+  unpack(source, b.geometry, b.input, b.epsilon, b.expand, b.activation, b.depthwise, b.project);
 }
 
 inline void from_python(pybind11::handle source, Predictor& p) {
-  unpack(source, p.depthwise, p.layer, p.limit);
+  unpack(source, p.depthwise, p.weights, p.limit);
 }
 
-// Binds an entry of the table, with the instruction set as its first argument.
-template <class... Arguments>
-void bind(pybind11::module_& module, const char* name, Index (*Kernels::*entry)(Arguments...)) {
-  const auto call = [entry](const std::string& instruction_set, Arguments... arguments) {
-    return (kernels(instruction_set).*entry)(arguments...);
-  };
-  module.def(name, call, pybind11::call_guard<pybind11::gil_scoped_release>());
+// A kernel with its arguments, which can be run again without Python's part in it.
+struct Launch {
+  std::function<Index(Resources)> run;
+};
+
+// In order. Without a workspace, gives the floats that the neediest takes.
+Index run(const std::vector<const Launch*>& launches, Resources resources) {
+  Index floats = 1;
+  for (const Launch* launch : launches) floats = std::max(floats, launch->run(resources));
+  return floats;
 }
+
+template <class... Arguments>
+struct Binder {
+  static void define(pybind11::module_& module, const char* name,
+                     Index (*Kernels::*entry)(Arguments..., Resources)) {
+    module.def(name, [entry](const std::string& instruction_set, Arguments... arguments) {
+      const auto kernel = kernels(instruction_set).*entry;
+      return Launch{[=](Resources resources) { return kernel(arguments..., resources); }};
+    });
+  }
+};
+
+template <class... Arguments>
+Binder<Arguments...> binder_of(void (*)(Arguments...));
 
 }  // namespace pano::cpu
 
 PYBIND11_MODULE(_cpu, module) {
+  using namespace pano;
   using namespace pano::cpu;
   module.attr("DEVICE_TYPE") = "cpu";
 #ifdef _OPENMP
@@ -112,26 +126,10 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("prefer_large_pages", [](uintptr_t address, size_t bytes) {
     prefer_large_pages(reinterpret_cast<void*>(address), bytes);
   });
-  bind(module, "deform_forward", &Kernels::deform_forward);
-  bind(module, "deform_backward", &Kernels::deform_backward);
-  bind(module, "position_forward", &Kernels::position_forward);
-  bind(module, "position_backward", &Kernels::position_backward);
-  bind(module, "gram", &Kernels::gram);
-  bind(module, "mix", &Kernels::mix);
-  bind(module, "upsample_argmax", &Kernels::upsample_argmax);
-  bind(module, "upsample_loss", &Kernels::upsample_loss);
-  bind(module, "upsample_loss_backward", &Kernels::upsample_loss_backward);
-  bind(module, "remap_forward", &Kernels::remap_forward);
-  bind(module, "remap_backward", &Kernels::remap_backward);
-  bind(module, "stitch_forward", &Kernels::stitch_forward);
-  bind(module, "stitch_backward", &Kernels::stitch_backward);
-  bind(module, "stitch_labels", &Kernels::stitch_labels);
-  bind(module, "boundary_forward", &Kernels::boundary_forward);
-  bind(module, "boundary_backward", &Kernels::boundary_backward);
-  bind(module, "convolve", &Kernels::convolve);
-  bind(module, "feed_forward", &Kernels::feed_forward);
-  bind(module, "normalise", &Kernels::normalise);
-  bind(module, "pool", &Kernels::pool);
-  bind(module, "resize", &Kernels::resize);
-  bind(module, "deform_layer", &Kernels::deform_layer);
+  pybind11::class_<Launch>(module, "Launch", pybind11::module_local());
+  module.def("run", &run, pybind11::call_guard<pybind11::gil_scoped_release>());
+  // Each takes the instruction set and its arguments, and gives a Launch.
+#define PANO_BIND(name, ...) \
+  decltype(binder_of(std::declval<void (*)(__VA_ARGS__)>()))::define(module, #name, &Kernels::name);
+  PANO_CPU_KERNELS(PANO_BIND)
 }

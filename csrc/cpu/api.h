@@ -27,7 +27,7 @@ struct AttentionSizes {
   Index batch;
   int heads, depth, channels, queries, keys;
   float scale;
-  bool paired;  // whether the forward pass rounds its factors to bfloat16; `depth` is then even
+  bool bf16;  // whether the forward pass rounds its operands to bfloat16; `depth` is then even
 };
 
 // Each is [batch, channels, pixels].
@@ -46,102 +46,133 @@ struct MixTensors {
   View output, through, matrices[2], maps[2];
 };
 
-// Weights as ops/fused/packing.py lays them out: [panels, components, depth, panel_width].
-struct Layer {
-  const float *weights, *bias;
+// The right operand of a GEMM, as ops/fused/packing.py lays it out:
+// [groups, panels, components, depth, panel_width]. `depth` and `outputs` are a group's.
+struct PackedMatrix {
+  const float *weights, *bias;  // Both are null for an absent layer.
   int depth, outputs, panel_width;
-  int components;  // 6 for Winograd's transform, and else 1
-  bool paired;     // whether each float holds the bfloat16 of two depths
+  int components;  // 6 for Winograd's transform along one axis, and else 1
+  bool bf16;       // whether each float holds the bfloat16 of two depths
 };
 
-// None, unless it is GELU or has each channel's slope below zero.
+// In the order of ACTIVATIONS in ops/fused/epilogue.py.
+enum ActivationKind {
+  kIdentity,
+  kRelu,
+  kPrelu,
+  kClamp,
+  kGelu,
+  kGeluTanh,
+  kSilu,
+  kHardswish,
+  kSigmoid,
+  kHardsigmoid,
+  kTanh,
+  kElu,
+  kMish
+};
+
 struct Activation {
-  bool gelu;
-  const float* slopes;
+  int kind;
+  const float* parameters;  // each channel's slope; the two bounds; or ELU's alpha
 };
 
-// output = after(before(result) + residual), where `after` is no GELU.
-struct Ending {
+// output = after(before(result) + residual). The output has any layout, and may be the residual.
+struct Epilogue {
   View output, residual;
   Activation before, after;
 };
 
-enum WinogradAxis { kDirect, kDown, kAcross };
+// x * scale + shift. Either may be absent, and has stride 0 where it is broadcast.
+struct Affine {
+  View scale, shift;
+};
 
+enum Algorithm { kDirect, kWinogradDown, kWinogradAcross, kWinograd2d };
+
+// Only a 1×1 convolution has a prologue: activation(affine(input)).
 struct Convolution {
   DeformGeometry geometry;
   View input;
-  Layer layer;
-  int axis;
+  PackedMatrix weights;
+  int algorithm;
+  Affine prologue;
+  Activation prologue_activation;
 };
 
-// Nine rows of weights, then one of biases.
+// A row of weights for each tap, then one of biases.
 struct Depthwise {
   const float* weights;
   int row;
   Activation activation;
 };
 
-struct FeedForward {
-  View input;
-  Index batch;
-  int height, width;
-  float epsilon;  // of the norm; negative for none
-  Layer expand;
-  Depthwise depthwise;
-  Layer project;
-};
-
-// What a window or a norm reads, and each channel's factor and term afterwards.
-struct Pooling {
+// Any of its three layers may be absent. The geometry is the depthwise layer's.
+struct InvertedResidual {
   DeformGeometry geometry;
   View input;
-  const float *factors, *terms;
-  Index entry_step;
+  float epsilon;  // of a LayerNorm ahead of `expand`; negative for none
+  PackedMatrix expand;
+  Activation activation;
+  Depthwise depthwise;
+  PackedMatrix project;
 };
+
+// In the order of POOLS in ops/fused/pool.py.
+enum PoolKind { kMax, kAverage, kAverageWithPadding, kAdaptiveAverage };
 
 // DPE's has no depthwise weights.
 struct Predictor {
   Depthwise depthwise;
-  Layer layer;
+  PackedMatrix weights;
   float limit;
 };
 
+// Every kernel, with its arguments ahead of Resources. Those that cuda/api.h has too are described
+// there; here, gradients need not start at zero, and the loss has a pair of sums for each source
+// row. The fused inference kernels, from conv2d on, take float32 with adjacent channels.
+// clang-format off
+#define PANO_CPU_KERNELS(X) \
+  X(deform_forward, const DeformGeometry&, const DeformTensors&, const View& output, \
+    Index window_bytes) \
+  X(deform_backward, const DeformGeometry&, const DeformTensors&, const View& grad_output, \
+    const DeformTensors& gradients, Index window_bytes) \
+  X(position_forward, const AttentionSizes&, const AttentionTensors&, Address<float> log_sums) \
+  X(position_backward, const AttentionSizes&, const AttentionTensors&, Address<float> log_sums, \
+    const AttentionTensors& gradients) \
+  X(gram, const MatrixSizes&, const View& left, const View& right, bool symmetric, int parts, \
+    Address<float> sums) \
+  X(mix, const MatrixSizes&, const MixTensors&) \
+  X(upsample_argmax, const Resize&, Address<Index> classes) \
+  X(upsample_loss, const Resize&, const LossTensors&, Address<float> sums) \
+  X(upsample_loss_backward, const Resize&, const LossTensors&, Address<float> factor, \
+    const View& gradient) \
+  X(remap_forward, const Remap&, const View& output) \
+  X(remap_backward, const Remap&, const View& upstream, const RemapGradients&) \
+  X(stitch_forward, const Stitch&, const View& output) \
+  X(stitch_backward, const Stitch&, const View& upstream) \
+  X(stitch_labels, const Stitch&, Index unseen, const View& output) \
+  X(boundary_forward, const Lines&, Address<float> map) \
+  X(boundary_backward, const Lines&, Address<float> sums) \
+  X(conv2d, const Convolution&, const Epilogue&) \
+  X(conv2d_winograd, const Convolution&, const Epilogue&) \
+  X(inverted_residual, const InvertedResidual&, const Epilogue&) \
+  X(deform_layer, const DeformGeometry&, const DeformTensors&, const Predictor&, const Epilogue&, \
+    Index window_bytes) \
+  X(affine, const DeformGeometry&, const View& input_of_any_layout, const Affine&, const Epilogue&) \
+  X(layer_norm, const DeformGeometry&, const View& input, float epsilon, const Affine&, \
+    const Epilogue&) \
+  X(global_average, const DeformGeometry&, const View& input, const View& output) \
+  X(group_norm_affine, const DeformGeometry&, const View& input, float epsilon, const Affine&, \
+    const Affine& output) \
+  X(pool2d, const DeformGeometry&, const View& input, int kind, const Affine&, const Epilogue&) \
+  X(resize, const Resize&, bool nearest, const Epilogue&)
+// clang-format on
+
 struct Kernels {
-  Index (*deform_forward)(const DeformGeometry&, const DeformTensors&, const View& output,
-                          Index window_bytes, Resources);
-  Index (*deform_backward)(const DeformGeometry&, const DeformTensors&, const View& grad_output,
-                           const DeformTensors& gradients, Index window_bytes, Resources);
-  Index (*position_forward)(const AttentionSizes&, const AttentionTensors&, Address<float> log_sums,
-                            Resources);
-  Index (*position_backward)(const AttentionSizes&, const AttentionTensors&,
-                             Address<float> log_sums, const AttentionTensors& gradients, Resources);
-  Index (*gram)(const MatrixSizes&, const View& left, const View& right, bool symmetric, int parts,
-                Address<float> sums, Resources);
-  Index (*mix)(const MatrixSizes&, const MixTensors&, Resources);
-  // As in cuda/api.h, with one pair of `sums` for each source row.
-  Index (*upsample_argmax)(const Resize&, Address<Index> classes, Resources);
-  Index (*upsample_loss)(const Resize&, const LossTensors&, Address<float> sums, Resources);
-  Index (*upsample_loss_backward)(const Resize&, const LossTensors&, Address<float> factor,
-                                  const View& gradient, Resources);
-  // As in cuda/api.h, but gradients need not start at zero.
-  Index (*remap_forward)(const Remap&, const View& output, Resources);
-  Index (*remap_backward)(const Remap&, const View& upstream, const RemapGradients&, Resources);
-  Index (*stitch_forward)(const Stitch&, const View& output, Resources);
-  Index (*stitch_backward)(const Stitch&, const View& upstream, Resources);
-  Index (*stitch_labels)(const Stitch&, Index unseen, const View& output, Resources);
-  // As in cuda/api.h.
-  Index (*boundary_forward)(const Lines&, Address<float> map, Resources);
-  Index (*boundary_backward)(const Lines&, Address<float> sums, Resources);
-  // The fused inference layers.
-  Index (*convolve)(const Convolution&, const Ending&, Resources);
-  Index (*feed_forward)(const FeedForward&, const Ending&, Resources);
-  Index (*normalise)(const Pooling&, float epsilon, const View& output, Resources);
-  Index (*pool)(const Pooling&, bool mean, const Ending&, Resources);
-  Index (*resize)(const Resize&, const Ending&, Resources);
-  // The output may have any layout if there is no residual and no activation.
-  Index (*deform_layer)(const DeformGeometry&, const DeformTensors&, const Predictor&,
-                        const Ending&, Index window_bytes, Resources);
+#define PANO_FIELD(name, ...) Index (*name)(__VA_ARGS__, Resources);
+  PANO_CPU_KERNELS(PANO_FIELD)
+#undef PANO_FIELD
 };
 
 // Those that were built and that this CPU has, the widest last.

@@ -1,19 +1,23 @@
 """Deformable layers. With `wrap=True`, each joins the left and right edges."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pano_kernels.ops import fused
-from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core import backends, native
 from pano_kernels.ops._core.tensors import IntPair, as_pair
 from pano_kernels.ops._core.tracing import fx_leaf
-from pano_kernels.ops.deform import deform_conv2d, deform_mlp, geometry
-from pano_kernels.ops.fused import cpu_backend as kernels
-from pano_kernels.ops.fused import packing
+from pano_kernels.ops.deform import deform_conv2d, deform_mlp
+from pano_kernels.ops.fused.deform_layer import (
+    deform_layer,
+    fits,
+    offset_and_mask,
+    offset_limit,
+    wrapped,
+)
 
 
 class DeformConv2d(nn.Module):
@@ -77,18 +81,6 @@ class _ZeroedConv2d(nn.Conv2d):
 
 
 @fx_leaf
-def _wrapped(x: Tensor, columns: int) -> Tensor:
-    """Extend both sides across the seam, more than once round if the map is that narrow."""
-    turns = x.repeat(1, 1, 1, columns // x.shape[3] + 1) if columns > x.shape[3] else x
-    return torch.cat([turns[..., turns.shape[3] - columns :], x, turns[..., :columns]], 3)
-
-
-@fx_leaf
-def _quarter_side(x: Tensor, longer: bool) -> Any:
-    return (torch.sym_max if longer else torch.sym_min)(x.shape[2], x.shape[3]) // 4
-
-
-@fx_leaf
 def _sampled(x: Tensor, offset: Tensor, mask: Tensor, wrap: bool) -> Tensor:
     """What DMLP's linear layer reads."""
     identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
@@ -105,15 +97,23 @@ def _is_bare_linear(layer: nn.Module) -> bool:
     )
 
 
-def _moves(predicted: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """The offsets and mask in a predictor's output, of which the first two thirds are offsets."""
-    offset, gate = predicted.split([2 * predicted.shape[1] // 3, predicted.shape[1] // 3], 1)
-    return offset.clamp(-limit, limit), 2 * gate.sigmoid()
-
-
-def _is_plain(tensor: Tensor) -> bool:
+def _suits_the_fused_op(x: object, weights: Iterable[Tensor]) -> bool:
+    """Whether its CPU kernel would run, where nothing needs to see the layer's steps."""
     return (
-        type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+        not torch.compiler.is_dynamo_compiling()
+        and isinstance(x, Tensor)
+        and (
+            backends.is_tracing()
+            or (type(x) is Tensor and not torch._C._len_torch_dispatch_stack())
+        )
+        and not (torch.is_grad_enabled() or backends.is_lowering())
+        and all(each.is_cpu and each.dtype == torch.float32 for each in (x, *weights))
+        and x.dim() == 4
+        and x.numel() > 0
+        and fits(x)
+        and backends.requested() in (backends.AUTO, "cpu")
+        and not native.load_failure("cpu")
+        and not torch.is_autocast_enabled("cpu")
     )
 
 
@@ -129,6 +129,7 @@ class PredictingLayer(nn.Module):
                 type(part),
                 part.extra_repr(),
                 len(part._forward_hooks) + len(part._forward_pre_hooks),
+                "forward" in vars(part),
                 [each if each is None else each.shape for each in part._parameters.values()],
             )
             for child in self.children()
@@ -138,34 +139,15 @@ class PredictingLayer(nn.Module):
     def unfused(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def packed_predictor(self, dtype: torch.dtype = torch.float32) -> kernels.Predictor:
+    def _fused_arguments(self) -> dict[str, Any]:
         raise NotImplementedError
-
-    def _product(self) -> tuple[Tensor, Tensor | None, kernels.Window, bool]:
-        """The weight, the bias, their window, and whether it wraps."""
-        raise NotImplementedError
-
-    def _limit(self, x: Tensor) -> int:
-        raise NotImplementedError
-
-    def fused_shape(self, x: Tensor) -> Sequence[int] | None:
-        """Of the result, if the one kernel can give it: no part was changed, wrapped or hooked."""
-        if self._structure() != self._as_built or not all(map(_is_plain, self.parameters())):
-            return None
-        weight, _, window, _ = self._product()
-        shape = x.shape[0], weight.shape[0], *window.output_size(x)
-        fits = x.shape[1] == weight.shape[1] and x.shape[2] * (x.shape[3] + 2) < geometry.MAX_SIDE
-        return shape if fits else None
-
-    def fill(self, ending: kernels.Ending, predictor: kernels.Predictor, x: Tensor) -> None:
-        kernels.deform_layer(x, predictor, self._limit(x), *self._product(), ending)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not fused.takes(x) or (shape := self.fused_shape(x)) is None:
-            return self.unfused(x)
-        ending = kernels.Ending(tensors.empty_like(x, tuple(shape)))
-        self.fill(ending, self.packed_predictor(), kernels.by_pixel(x))
-        return ending.output
+        if _suits_the_fused_op(x, self.parameters()) and self._structure() == self._as_built:
+            arguments = self._fused_arguments()
+            if x.shape[1] == arguments["weight"].shape[1]:
+                return deform_layer(*deform_layer.positional(input=x, **arguments))
+        return self.unfused(x)
 
 
 class DeformablePatchEmbed(PredictingLayer):
@@ -193,20 +175,14 @@ class DeformablePatchEmbed(PredictingLayer):
         self._as_built = self._structure()
 
     def unfused(self, x: Tensor) -> Tensor:
-        predicted = self.predictor(_wrapped(x, self.conv.padding[1]) if self.conv.wrap else x)
-        return self.conv(x, *_moves(predicted, self._limit(x)))
+        predicted = self.predictor(wrapped(x, self.conv.padding[1]) if self.conv.wrap else x)
+        return self.conv(x, *offset_and_mask(predicted, offset_limit(x, False)))
 
-    def packed_predictor(self, dtype: torch.dtype = torch.float32) -> kernels.Predictor:
-        layer = packing.layer(self.predictor.weight, self.predictor.bias, dtype)
-        return kernels.Predictor(None, layer)
-
-    def _product(self) -> tuple[Tensor, Tensor | None, kernels.Window, bool]:
-        conv = self.conv
-        window = kernels.Window(conv.kernel_size, conv.stride, conv.padding)
-        return conv.weight, conv.bias, window, conv.wrap
-
-    def _limit(self, x: Tensor) -> int:
-        return _quarter_side(x, False)
+    def _fused_arguments(self) -> dict[str, Any]:
+        conv, predictor = self.conv, self.predictor
+        weights = {"weight": conv.weight, "predictor": predictor.weight}
+        biases = {"bias": conv.bias, "predictor_bias": predictor.bias}
+        return {**weights, **biases, "stride": conv.stride[0], "wrap": conv.wrap}
 
 
 class DeformableMLP(PredictingLayer):
@@ -234,18 +210,13 @@ class DeformableMLP(PredictingLayer):
         self._as_built = self._structure()
 
     def unfused(self, x: Tensor) -> Tensor:
-        predicted = self.predictor(_wrapped(x, 1) if self.wrap else x)
-        offset, mask = _moves(predicted, self._limit(x))
+        predicted = self.predictor(wrapped(x, 1) if self.wrap else x)
+        offset, mask = offset_and_mask(predicted, offset_limit(x, True))
         if not _is_bare_linear(self.linear):
             return self.linear(_sampled(x, offset, mask, self.wrap).movedim(1, 3)).movedim(3, 1)
         return deform_mlp(x, offset, self.linear.weight, self.linear.bias, mask, wrap=self.wrap)
 
-    def packed_predictor(self, dtype: torch.dtype = torch.float32) -> kernels.Predictor:
-        depthwise, mix = ((each.weight, each.bias) for each in self.predictor)
-        return kernels.Predictor(packing.depthwise(*depthwise), packing.layer(*mix, dtype))  # type: ignore[arg-type]
-
-    def _product(self) -> tuple[Tensor, Tensor | None, kernels.Window, bool]:
-        return self.linear.weight, self.linear.bias, kernels.Window(), self.wrap
-
-    def _limit(self, x: Tensor) -> int:
-        return _quarter_side(x, True)
+    def _fused_arguments(self) -> dict[str, Any]:
+        depthwise, predictor = (each.weight for each in self.predictor)
+        linear = {"weight": self.linear.weight, "bias": self.linear.bias}
+        return {**linear, "depthwise": depthwise, "predictor": predictor, "wrap": self.wrap}

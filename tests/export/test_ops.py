@@ -207,3 +207,16 @@ def test_a_module_that_fixes_its_batch_size_is_refused(as_module, path):
         to_onnx(as_module(lambda x: x.view(len(x), -1) + 1), (x,), path, max_batch=4)
     with pytest.raises(ValueError, match="max_batch must be 2 or more"):
         to_onnx(nn.ReLU(), (x,), path, max_batch=1)
+
+
+def test_any_module_gets_the_algebraic_rewrites(path, run_onnx, no_grad):
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Upsample(scale_factor=2)
+    module, x = nn.Sequential(*layers, nn.Conv2d(16, 2, 1)).eval(), torch.randn(1, 3, 8, 8)
+    to_onnx(module, (x,), path)
+    assert [node.op_type for node in onnx.load(path).graph.node] == [
+        "Conv",
+        "Relu",
+        "Conv",
+        "Resize",
+    ]
+    assert lively.error(run_onnx(path, x), module(x)) < 1e-5

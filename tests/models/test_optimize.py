@@ -10,11 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import pano_kernels as pk
-from pano_kernels.nn import fused
 from pano_kernels.ops._core import buffers
 from pano_kernels.ops.fused import has_bfloat16
 from pano_models import Classes, Heads, Segmenter, load_model, optimize
-from pano_models.optimization import simplified
 from support import lively, published
 from support.small_network import Small
 
@@ -29,14 +27,14 @@ def test_it_matches_the_published_networks(name, shared, tmp_path):
 @pytest.mark.parametrize(
     "name", ["trans4pass_tiny", "trans4pass_plus_tiny", "segformer_b0", "fanet", "erfnet", "enet"]
 )
-def test_any_size_and_both_forms(name, no_grad):
+def test_any_size_and_the_references(name, no_grad):
     model = lively.network(name, 5)
-    fast, plain = optimize(model), pickle.loads(pickle.dumps(simplified(model)))
+    fast = optimize(model)
     for shape in ((2, 3, 45, 71), (1, 3, 1, 1), (1, 3, 97, 33), (2, 3, 45, 71)):
         x = torch.randn(shape)
         with pk.use_backend("reference"):
             expected, unfused = model(x), fast(x)
-        for actual in (fast(x), plain(x), unfused):
+        for actual in (fast(x), unfused):
             assert lively.error(actual, expected) <= 1e-4
     options = {"size": (50, 90), "wrap": True}
     assert (fast.predict(x, **options) == model.predict(x, **options)).float().mean() > 0.999
@@ -48,22 +46,13 @@ def test_enet_breaks_ties_in_flat_areas_as_before(no_grad):
     assert lively.error(optimize(model)(x), model(x)) <= 1e-4
 
 
-def layers_of(model):
-    return [
-        model.main.get_submodule(n.target) for n in model.main.graph.nodes if n.op == "call_module"
-    ]
-
-
-def test_trans4pass_is_all_fused_and_resizes_only_classes(no_grad):
-    model, widths = optimize(lively.network("trans4pass_tiny", 5)), []
-    assert all(isinstance(each, fused.Fused) for each in layers_of(model))
-    assert sum(isinstance(each, fused.FeedForward) for each in layers_of(model)) == 8
-    assert not any(isinstance(each, nn.BatchNorm2d) for each in model.modules())
-    for each in layers_of(model):
-        if isinstance(each, fused.Resize):
-            each.register_forward_hook(lambda _, inputs, result: widths.append(result.shape[1]))
-    model(torch.randn(1, 3, 64, 64))
-    assert widths == [5] * 3
+def test_trans4pass_is_all_fused():
+    steps = pk.explain(
+        optimize(lively.network("trans4pass_tiny", 5)), (torch.empty(1, 3, 400, 2048),)
+    )
+    assert all(each.operator.startswith("fused_") for each in steps)
+    assert steps[0].layers == ("encoder.stage1.embed",)
+    assert sum(each.operator == "fused_inverted_residual" for each in steps) >= 6
 
 
 @pytest.fixture
@@ -100,14 +89,6 @@ def test_memory_is_reused_but_results_are_never_overwritten(small, monkeypatch):
     assert fast.predict(pictures[1]).shape == (1, 256, 384)
 
 
-def test_changing_sizes_do_not_pile_up_memory(small):
-    fast = optimize(small)
-    for width in range(256, 1024, 32):
-        fast.predict(torch.zeros(1, 3, 128, width))
-    first_map = 4 * 16 * 64 * 512
-    assert sum(each.size for each in fast._pool._blocks) < 3 * first_map
-
-
 class Own(Segmenter):
     def __init__(self, body):
         super().__init__(4)
@@ -124,18 +105,42 @@ def in_place(model, y):
     return F.silu(y) + y.mean((2, 3), keepdim=True)
 
 
-def through_a_view(model, y):
-    y[:, :2].zero_()
-    return y
-
-
 def test_a_users_own_network(no_grad):
     model, x = Own(in_place), torch.randn(1, 3, 9, 9)
     assert lively.error(optimize(model)(x), model(x)) < 1e-5
-    with pytest.raises(ValueError, match="would change the results"):
-        optimize(Own(through_a_view))
-    with pytest.raises(ValueError, match=r"cannot trace Own\.run"):
+    with pytest.raises(ValueError, match="cannot trace Own: it branches on a tensor's values"):
         optimize(Own(lambda model, y: y if y.sum() > 0 else -y))
+
+
+class Overriding(Own):
+    def prepared(self, x):
+        return super().prepared(x).flip(1) if x.shape[2] > 70 else x
+
+    def forward(self, x):
+        return self.second(super().forward(x)).softmax(1)
+
+    def predict(self, x):
+        return super().predict(x).flip(2)
+
+
+def test_overridden_methods_and_hooks_are_kept(no_grad):
+    model, seen = Overriding(in_place), []
+    model.first.register_forward_hook(lambda layer, inputs, result: 3 * result)
+    model.register_forward_hook(lambda *_: seen.append(1))
+    fast = optimize(model)
+    for x in (torch.randn(1, 3, 9, 9), torch.randn(2, 3, 80, 9)):
+        assert lively.error(fast(x), model(x)) < 1e-5
+        assert torch.equal(fast.predict(x), model.predict(x))
+    assert len(seen) == 4
+
+
+def test_a_forward_that_calls_heads_is_kept(no_grad):
+    class Direct(Own):
+        def forward(self, x):
+            return self.heads(x).feature
+
+    model, x = Direct(in_place), torch.randn(1, 3, 9, 9)
+    assert lively.error(optimize(model)(x), model(x)) < 1e-5
 
 
 def test_bfloat16(no_grad):

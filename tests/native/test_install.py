@@ -90,12 +90,14 @@ def test_the_same_wheel_serves_our_torch(run, built, tmp_path):
     assert_demo_runs(run, sys.executable, "-m", "pano_models", PYTHONPATH=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["variant", "dispatch"])
-def test_the_cpu_kernels_compile_for_aarch64(name, run, tmp_path):
+@pytest.mark.parametrize(
+    "source", sorted((build_native.SOURCES / "cpu").rglob("*.cpp")), ids=lambda each: each.stem
+)
+def test_the_cpu_kernels_compile_for_aarch64(source, run, tmp_path):
     if not (compiler := os.environ.get("PANO_TEST_AARCH64_CXX")):
         pytest.skip("set PANO_TEST_AARCH64_CXX to a cross-compiler")
     command = build_native.host_command(
         [compiler], ["-fopenmp", "-Werror", "-Wno-psabi", "-DPANO_ISA=baseline"]
     )
-    run(*command, "-c", build_native.SOURCES / "cpu" / f"{name}.cpp", "-o", tmp_path / "k.o")
+    run(*command, "-c", source, "-o", tmp_path / "k.o")
     assert (tmp_path / "k.o").read_bytes()[18] == 183  # ELF's number for AArch64

@@ -1,4 +1,4 @@
-"""Each fused layer against torch's own layers in float64, on every instruction set."""
+"""Each fused op against torch's own layers in float64, on every instruction set."""
 
 import copy
 import random
@@ -10,20 +10,31 @@ import torch.nn.functional as F
 from torch import nn
 
 import pano_kernels as pk
-from pano_kernels.nn import fused
-from pano_kernels.ops._core import native
+from pano_kernels.ops import fused
 from pano_kernels.ops.deform import cpu_backend
-from pano_kernels.ops.fused import has_bfloat16
+from pano_kernels.ops.fused import packing
 from support import lively
 
 pytestmark = pytest.mark.parametrize(
-    "backend", ["cpu-baseline", "cpu-avx2", "cpu-avx512"], indirect=True
+    "backend", ["reference", "cpu-baseline", "cpu-avx2", "cpu-avx512"], indirect=True
 )
 
-
-class ChannelNorm(nn.LayerNorm):
-    def forward(self, x):
-        return super().forward(x.movedim(1, 3)).movedim(3, 1)
+# The name, parameters for so many channels, and torch's own function of both.
+ACTIVATIONS = {
+    "": (None, lambda x, _: x),
+    "relu": (None, lambda x, _: F.relu(x)),
+    "prelu": (torch.randn, F.prelu),
+    "clamp": (lambda _: torch.tensor([0.0, 6.0]), lambda x, _: F.relu6(x)),
+    "gelu": (None, lambda x, _: F.gelu(x)),
+    "gelu_tanh": (None, lambda x, _: F.gelu(x, approximate="tanh")),
+    "silu": (None, lambda x, _: F.silu(x)),
+    "hardswish": (None, lambda x, _: F.hardswish(x)),
+    "sigmoid": (None, lambda x, _: torch.sigmoid(x)),
+    "hardsigmoid": (None, lambda x, _: F.hardsigmoid(x)),
+    "tanh": (None, lambda x, _: torch.tanh(x)),
+    "elu": (lambda _: torch.tensor([0.5]), lambda x, _: F.elu(x, 0.5)),
+    "mish": (None, lambda x, _: F.mish(x)),
+}
 
 
 @pytest.fixture
@@ -46,24 +57,33 @@ def a_map(rng, *shape):
     return whole[:, :channels, :, :width]
 
 
-def check(rng, layer, plain, x, *arguments, ends=True, tolerance=2e-5):
-    """`plain` is a float64 function of x. The layer gets a random ending."""
-    expected = plain(x.double())
-    residual = None
-    if ends:
-        rectifiers = [None, nn.ReLU(), nn.LeakyReLU(0.3), nn.PReLU(expected.shape[1])]
-        rectifiers[3].weight.normal_()
-        layer.before = rng.choice([*rectifiers, nn.GELU()])
-        expected = expected if layer.before is None else wide(layer.before)(expected)
-        if layer.takes_residual and rng.random() < 0.6:
-            residual, layer.after = a_map(rng, *expected.shape), rng.choice(rectifiers)
-            expected = expected + residual
-            expected = expected if layer.after is None else wide(layer.after)(expected)
-    with mock.patch.object(native, "run_on_cpu", wraps=native.run_on_cpu) as kernel:
-        actual = layer.eval()(x, *arguments, residual=residual)
-    assert kernel.called
-    assert lively.error(actual, expected) < tolerance, (layer, x.shape)
-    return actual
+def activation(rng, channels, name=None):
+    """Its name, its parameters, and its float64 function."""
+    if name is None:
+        name = rng.choice(rng.choice([["", "relu", "prelu"], list(ACTIVATIONS)]))
+    draw, function = ACTIVATIONS[name]
+    parameters = draw(channels) if draw else None
+    return name, parameters, lambda x: function(x, parameters.double() if draw else None)
+
+
+def call(op, **named):
+    return op(*op.positional(**named))
+
+
+def check(rng, op, expected, tolerance=2e-5, **named):
+    """The op gets a random epilogue."""
+    scale = expected.abs().max()
+    if fused.definition.has_epilogue(op):
+        named["activation"], named["parameters"], first = activation(rng, expected.shape[1])
+        named["final_activation"], named["final_parameters"], last = activation(
+            rng, expected.shape[1]
+        )
+        named["residual"] = a_map(rng, *expected.shape) if rng.random() < 0.6 else None
+        expected = last(first(expected) + (0 if named["residual"] is None else named["residual"]))
+    actual = call(op, **named)
+    assert actual.shape == expected.shape
+    described = {name: getattr(each, "shape", each) for name, each in named.items()}
+    assert (actual - expected).abs().max() < tolerance * max(scale, expected.abs().max()), described
 
 
 def wide(module):
@@ -74,69 +94,140 @@ def pair(rng, *values):
     return rng.choice(values), rng.choice(values)
 
 
+def check_convolution(rng, conv, x, extra=(0, 0), **options):
+    """`extra` is more padding below and to the right."""
+    expected = wide(conv)(F.pad(x.double(), (0, extra[1], 0, extra[0])))
+    padding = *conv.padding, *map(sum, zip(conv.padding, extra))
+    window = {"stride": conv.stride, "padding": padding, "dilation": conv.dilation}
+    named = {"input": x, "weight": conv.weight, "bias": conv.bias, "groups": conv.groups, **window}
+    check(rng, fused.conv2d, expected, **named, **options)
+    return fused.conv2d.layer(**named).algorithm()
+
+
 def test_convolutions(rng):
-    for _ in range(60):
-        inputs, outputs = rng.choice([1, 3, 16, 19, 48, 210]), rng.choice([1, 13, 16, 64, 83])
+    for _ in range(80):
+        groups = rng.choice([1, 1, 1, 2, 3, 8])
+        inputs, outputs = (
+            groups * rng.choice(sizes if groups == 1 else [1, 2, 4, 16, 24])
+            for sizes in ([1, 3, 16, 19, 48, 210], [1, 13, 16, 64, 83])
+        )
         window = (
             pair(rng, 1, 1, 2, 3, 5),
             pair(rng, 1, 1, 2),
             pair(rng, 0, 0, 1, 4),
             pair(rng, 1, 1, 2),
         )
-        conv = nn.Conv2d(inputs, outputs, *window, bias=rng.random() < 0.7)
+        conv = nn.Conv2d(inputs, outputs, *window, groups, bias=rng.random() < 0.7)
         x = a_map(rng, rng.choice([1, 2]), inputs, rng.randint(9, 13), rng.randint(9, 30))
-        check(rng, fused.Convolution(conv), wide(conv), x)
+        check_convolution(rng, conv, x, pair(rng, 0, 0, 1))
+
+
+def test_depthwise_convolutions(rng):
+    for _ in range(60):
+        channels, side = rng.choice([2, 8, 19, 40, 300]), rng.choice([1, 2, 3, 3, 5, 7, 9])
+        kernel, stride = (rng.choice([side, side, 1]), side), rng.choice([1, 1, 2, (1, 3)])
+        window = kernel, stride, rng.choice([0, side // 2, side]), rng.choice([1, 1, 2])
+        conv = nn.Conv2d(channels, channels, *window, channels)
+        x = a_map(rng, rng.choice([1, 2]), channels, rng.randint(17, 20), rng.randint(17, 70))
+        check_convolution(rng, conv, x, pair(rng, 0, 0, 1))
 
 
 def test_winograd(rng):
-    for _ in range(40):
-        kernel, dilation = rng.choice([(3, 3), (1, 3), (3, 1), (2, 3)]), pair(rng, 1, 1, 2, 5)
-        padding = [rate + rng.choice([0, 0, 1]) for rate in dilation]
-        conv = nn.Conv2d(
-            rng.choice([16, 48, 112]), rng.choice([16, 37, 150]), kernel, 1, padding, dilation
+    algorithms = set()
+    for _ in range(50):
+        kernel, dilation = (
+            rng.choice([(3, 3), (3, 3), (1, 3), (3, 1), (2, 3)]),
+            pair(rng, 1, 1, 2, 5),
         )
-        x = a_map(rng, rng.choice([1, 2]), conv.in_channels, rng.randint(1, 11), rng.randint(1, 45))
-        check(rng, layer := fused.Convolution(conv), wide(conv), x)
-        assert layer._packed[0].axis
+        padding = [rate + rng.choice([0, 0, 1]) for rate in dilation]
+        widths = rng.choice([16, 48, 112, 210]), rng.choice([16, 38, 150])
+        conv = nn.Conv2d(*widths, kernel, 1, padding, dilation, rng.choice([1, 1, 2]))
+        x = a_map(rng, rng.choice([1, 2]), widths[0], rng.randint(1, 25), rng.randint(1, 45))
+        algorithms.add(check_convolution(rng, conv, x))
+    assert algorithms == set(range(4))
 
 
-def test_wide_pointwise(rng):
-    for inputs, outputs, size in ((512, 600, (3, 7)), (64, 256, (9, 70)), (320, 19, (20, 33))):
-        conv = nn.Conv2d(inputs, outputs, 1)
-        check(rng, fused.Convolution(conv), wide(conv), a_map(rng, 2, inputs, *size))
+@pytest.mark.parametrize("widths", [(24, 40), (200, 136)], ids=str)
+def test_winograd_over_several_tiles(widths, rng):
+    conv, x = nn.Conv2d(*widths, 3, padding=1), a_map(rng, 2, widths[0], 41, 50)
+    with mock.patch.object(fused.conv2d.layer, "algorithm", return_value=packing.WINOGRAD_2D):
+        check_convolution(rng, conv, x)
+
+
+def test_pointwise_with_a_prologue(rng):
+    for inputs, outputs, size in ((512, 600, (3, 7)), (64, 256, (9, 70)), (321, 19, (20, 33))):
+        conv, x = nn.Conv2d(inputs, outputs, 1), a_map(rng, 2, inputs, *size)
+        check_convolution(rng, conv, x)
+        scale, shift = torch.randn(2, inputs, 1, 1), torch.randn(1, inputs, 1, 1)
+        name, parameters, function = activation(rng, inputs, rng.choice(["", "prelu", "silu"]))
+        prologue = {
+            "scale": scale,
+            "shift": shift,
+            "input_activation": name,
+            "input_parameters": parameters,
+        }
+        expected = wide(conv)(function(x.double() * scale + shift))
+        check(rng, fused.conv2d, expected, input=x, weight=conv.weight, bias=conv.bias, **prologue)
 
 
 def test_transposed_convolutions(rng):
-    for _ in range(40):
-        kernel, stride = pair(rng, 1, 2, 3, 4), pair(rng, 1, 2, 2, 3)
-        padding, extra = (
-            [rng.randrange((k + 1) // 2) for k in kernel],
-            [rng.randrange(s) for s in stride],
-        )
+    for _ in range(50):
+        kernel, stride, groups = pair(rng, 1, 2, 3, 4), pair(rng, 1, 2, 2, 3), rng.choice([1, 1, 2])
+        named = {
+            "stride": stride,
+            "padding": [rng.randrange((k + 1) // 2) for k in kernel],
+            "output_padding": [rng.randrange(s) for s in stride],
+            "dilation": pair(rng, 1, 1, 2),
+            "groups": groups,
+        }
         conv = nn.ConvTranspose2d(
-            rng.choice([3, 16]), rng.choice([5, 19]), kernel, stride, padding, extra
+            groups * rng.choice([1, 3, 16]), groups * rng.choice([1, 5, 19, 70]), kernel, **named
         )
         x = a_map(rng, 2, conv.in_channels, rng.randint(1, 6), rng.randint(1, 9))
-        check(rng, fused.TransposedConvolution(conv), wide(conv), x)
-
-
-def feed_forward(width, hidden, outputs, whole):
-    norm = ChannelNorm(width)
-    norm.weight.normal_(), norm.bias.normal_()
-    depthwise = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
-    parts = [norm, nn.Conv2d(width, hidden, 1), depthwise, nn.GELU(), nn.Conv2d(hidden, outputs, 1)]
-    if not whole:
-        parts[0] = parts[3] = None
-    return parts, wide(nn.Sequential(*filter(None, parts)))
-
-
-@pytest.mark.parametrize("size", [(1, 1), (2, 1), (1, 5), (7, 64), (9, 131)], ids=str)
-def test_feed_forward(size, rng):
-    for widths in ((5, 21, 7, True), (32, 300, 80, True), (16, 16, 16, False)):
-        parts, plain = feed_forward(*widths)
+        expected = wide(conv)(x.double())
         check(
-            rng, fused.FeedForward(*parts), plain, a_map(rng, rng.choice([1, 2]), widths[0], *size)
+            rng,
+            fused.conv_transpose2d,
+            expected,
+            input=x,
+            weight=conv.weight,
+            bias=conv.bias,
+            **named,
         )
+
+
+def check_inverted_residual(rng, widths, size, parts, **options):
+    """`parts` has the first letter of each layer."""
+    inputs, hidden, outputs = widths
+    x = a_map(rng, rng.choice([1, 2]), inputs if "e" in parts else hidden, *size)
+    named, y = {"input": x}, x.double()
+    if "n" in parts:
+        named["epsilon"], y = 1e-5, F.layer_norm(y.movedim(1, 3), [inputs]).movedim(3, 1)
+    side, stride, rate = rng.choice([3, 3, 5]), rng.choice([1, 1, 2]), rng.choice([1, 1, 2])
+    layers = {
+        "expand": nn.Conv2d(inputs, hidden, 1),
+        "depthwise": nn.Conv2d(hidden, hidden, side, stride, side // 2 * rate, rate, hidden),
+        "project": nn.Conv2d(hidden, outputs, 1),
+    }
+    for name, layer in layers.items():
+        if name[0] in parts:
+            named[name], named[f"{name}_bias"], y = layer.weight, layer.bias, wide(layer)(y)
+        if name[0] in parts[:-1]:
+            named[f"{name}_activation"], named[f"{name}_parameters"], function = activation(
+                rng, hidden
+            )
+            y = function(y)
+    if "d" in parts:
+        conv = layers["depthwise"]
+        named |= {"stride": conv.stride, "padding": conv.padding * 2, "dilation": conv.dilation}
+    check(rng, fused.inverted_residual, y, **named, **options)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 1), (1, 5), (7, 64), (9, 301)], ids=str)
+def test_inverted_residuals(size, rng):
+    for parts in ("nedp", "edp", "ed", "dp", "ep", "nep"):
+        for widths in ((5, 21, 7), (32, 300, 80), (16, 16, 16)):
+            check_inverted_residual(rng, widths, size, parts)
 
 
 def deformable(rng, wrap):
@@ -147,23 +238,21 @@ def deformable(rng, wrap):
     layer = rng.choice([patches, pk.nn.DeformableMLP(inputs, outputs, wrap=wrap)])
     for each in layer.predictor.parameters():
         each.normal_(std=3 * each[0].numel() ** -0.5)
-
-    def plain(x):
-        with pk.use_backend("reference"):
-            return wide(layer)(x)
-
-    return layer, plain, a_map(rng, 2, inputs, rng.choice([1, 6, 13]), rng.choice([1, 5, 70]))
+    return layer, a_map(rng, 2, inputs, rng.choice([1, 6, 13]), rng.choice([1, 5, 70]))
 
 
 @pytest.mark.parametrize("wrap", [False, True])
-def test_deformable_layers(wrap, rng, monkeypatch):
+def test_deformable_layers(wrap, rng, backend, monkeypatch):
     for index in range(16):
         monkeypatch.setattr(cpu_backend, "WINDOW_BYTES", 2**24 if index % 2 else 1)
-        layer, plain, x = deformable(rng, wrap)
-        check(rng, fused.Deformable(layer), plain, x, tolerance=1e-4)
-        with mock.patch.object(layer, "unfused", side_effect=AssertionError):
+        layer, x = deformable(rng, wrap)
+        with pk.use_backend("reference"):
+            expected = wide(layer).unfused(x.double())
+        check(rng, fused.deform_layer, expected, 1e-4, input=x, **layer._fused_arguments())
+        with mock.patch.object(layer, "unfused", wraps=layer.unfused) as unfused:
             actual = layer(x)
-        assert lively.error(actual, plain(x.double())) < 1e-4
+        assert unfused.called == (backend.name == "reference")
+        assert lively.error(actual, expected) < 1e-4
         assert actual.stride() == layer.unfused(x).stride()
 
 
@@ -181,75 +270,121 @@ def test_a_module_follows_its_weights_and_hooks(rng):
     assert torch.equal(layer(x), layer.unfused(x))
 
 
-def test_norms_pools_and_resizes(rng):
-    for channels in (1, 19, 64) * 3:
-        x = a_map(rng, 2, channels, rng.randint(3, 9), rng.randint(3, 21)).add_(1)
-        norms = ChannelNorm(channels), nn.GroupNorm(1, channels), nn.BatchNorm2d(channels)
-        for each in (*(p for norm in norms for p in norm.parameters()), norms[2].running_var):
-            each.uniform_(0.5, 2)
-        check(rng, fused.Norm(norms[0]), wide(norms[0]), x, ends=False)
-        check(rng, fused.Scale(norms[2]), wide(norms[2]), x)
-        gate = torch.randn(rng.choice([(1,), (1, channels, 1, 1), (2, channels, 1, 1)]))
-        check(rng, fused.Scale(), gate.mul, x, gate)
-        window = rng.choice([(3, 2, 1), (2, 2, 0), (3, 1, 1), (1, (2, 1), 0)])
-        most = nn.MaxPool2d(*window, ceil_mode=rng.random() < 0.5)
-        check(rng, fused.Pool(most), most, x)
-        mean = nn.Sequential(norms[1], nn.AvgPool2d(*window, count_include_pad=False))
-        check(rng, fused.Pool(*mean), wide(mean), x)
-        size, corners = (rng.randint(1, 20), rng.randint(1, 40)), rng.random() < 0.5
-        resized = F.interpolate(x.double(), size, mode="bilinear", align_corners=corners)
-        check(rng, fused.Resize(), lambda _, resized=resized: resized, x, size, corners)
+def maps(rng):
+    for channels in (1, 18, 64, 330) * 4:
+        yield a_map(rng, 2, channels, rng.randint(3, 19), rng.randint(3, 21))
 
 
-@pytest.mark.parametrize("activation", [nn.GELU(), nn.ReLU()], ids=str)
-def test_activations_over_the_whole_range(activation, rng):
-    layer = fused.Scale()
-    layer.before = activation
-    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, 1e30, torch.nan])])
-    expected = activation(x.double()).float()
+def test_norms(rng):
+    for x in maps(rng):
+        channels = x.add_(5).shape[1]
+        affine = {"weight": torch.randn(channels), "bias": torch.randn(channels)}
+        weight, bias = (each.double() for each in affine.values())
+        expected = F.layer_norm(x.double().movedim(1, 3), [channels], weight, bias).movedim(3, 1)
+        check(rng, fused.layer_norm, expected, input=x, **affine)
+        groups = rng.choice([1, min(2, channels), channels])
+        scale, shift = call(fused.group_norm_affine, input=x, groups=groups, **affine).split(1, 3)
+        expected = F.group_norm(x.double(), groups, weight, bias)
+        check(rng, fused.affine, expected, input=x, scale=scale, shift=shift)
+
+
+def test_gates_broadcast(rng):
+    for x in maps(rng):
+        scale, shift = (a_map(rng, *(rng.choice([1, side]) for side in x.shape)) for _ in range(2))
+        check(rng, fused.affine, x.double() * scale + shift, input=x, scale=scale, shift=shift)
+        check(rng, fused.affine, x.double(), input=x)
+
+
+def test_pools(rng):
+    for x in maps(rng):
+        window = rng.choice([(3, 2, 1), (2, 2, 0), (3, 1, 1), (1, 2, 0), (3, 3, 0)])
+        ceil, double = rng.random() < 0.5, x.double()
+        named = {name: [each] * 2 for name, each in zip(("kernel", "stride", "padding"), window)}
+        for kind, expected in (
+            ("max", F.max_pool2d(double, *window, ceil_mode=ceil)),
+            ("average", F.avg_pool2d(double, *window, ceil, False)),
+            ("average with padding", F.avg_pool2d(double, *window, ceil, True)),
+        ):
+            check(rng, fused.pool2d, expected, input=x, kind=kind, ceil_mode=ceil, **named)
+        size, scale = pair(rng, 1, 2, 6, 25), torch.randn(2, x.shape[1], 1, 1)
+        expected = F.adaptive_avg_pool2d(double, size) * scale
+        check(
+            rng, fused.pool2d, expected, input=x, kind="adaptive average", kernel=size, scale=scale
+        )
+        check(rng, fused.global_average, double.mean((2, 3), keepdim=True), input=x)
+
+
+def test_resizes(rng):
+    for x in maps(rng):
+        size, corners = (rng.randint(1, 40), rng.randint(1, 60)), rng.random() < 0.5
+        expected = F.interpolate(x.double(), size, mode="bilinear", align_corners=corners)
+        check(rng, fused.resize, expected, input=x, size=size, align_corners=corners)
+        check(rng, fused.resize, F.interpolate(x, size).double(), input=x, size=size, nearest=True)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_over_the_whole_range(name, rng):
+    x = torch.cat([torch.linspace(-30, 30, 6001), torch.tensor([-1e12, 1e12, torch.nan])]).view(
+        1, -1, 1, 1
+    )
+    _, parameters, function = activation(rng, x.shape[1], name)
+    actual = call(fused.affine, input=x, activation=name, parameters=parameters)
     torch.testing.assert_close(
-        layer(x.view(1, -1, 1, 1)).flatten(), expected, rtol=2e-7, atol=2e-7, equal_nan=True
+        actual, function(x.double()).float(), rtol=1e-6, atol=1e-6, equal_nan=True
     )
 
 
-def test_bfloat16_rounds_only_the_factors(rng):
-    if not has_bfloat16():
-        pytest.skip("needs AVX512-BF16")
+def test_a_max_pool_shows_nan(rng):
+    x = torch.zeros(1, 20, 2, 8)
+    x[0, :, 0, 0] = x[0, :, 1, 3] = torch.nan
+    actual = call(fused.pool2d, input=x, kind="max", kernel=(2, 2), stride=(2, 2))
+    assert torch.equal(actual.isnan(), F.max_pool2d(x, 2).isnan())
+
+
+def needs_bfloat16(backend):
+    if backend.name == "reference" or not fused.has_bfloat16():
+        pytest.skip("needs the kernels for AVX512-BF16")
+
+
+def test_bfloat16_rounds_only_the_operands(rng, backend):
+    needs_bfloat16(backend)
     for inputs, kernel in ((3, 7), (64, 1), (19, 3), (210, 3)):
         conv, x = nn.Conv2d(inputs, 83, kernel, padding=kernel // 2), a_map(rng, 2, inputs, 5, 23)
         rounded = conv.weight.bfloat16().double(), conv.bias.double(), 1, kernel // 2
-        expected = F.conv2d(x.bfloat16().double(), *rounded)
-        check(rng, fused.Convolution(conv, dtype=torch.bfloat16), lambda _, y=expected: y, x)
-    parts, plain = feed_forward(33, 300, 80, True)
-    layer = fused.FeedForward(*parts, dtype=torch.bfloat16)
-    check(rng, layer, plain, a_map(rng, 1, 33, 5, 70), tolerance=1e-2)
-
-
-def test_attention_in_bfloat16(rng):
-    if not has_bfloat16():
-        pytest.skip("needs AVX512-BF16")
-    for heads, width, keys in ((1, 64, (5, 39)), (3, 18, (1, 1)), (2, 64, (7, 14))):
-        x, key, value = (torch.randn(2, width, *size) for size in ((9, 23), keys, keys))
-        tokens = (each.double().flatten(2).unflatten(1, (heads, -1)).mT for each in (x, key, value))
-        expected = F.scaled_dot_product_attention(*tokens, scale=0.2).mT.reshape(x.shape)
-        arguments = key, value, heads, 0.2
+        named = {"weight": conv.weight, "bias": conv.bias, "padding": [kernel // 2] * 4}
         check(
             rng,
-            fused.PairedAttention(),
-            lambda _, y=expected: y,
-            x,
-            *arguments,
-            ends=False,
-            tolerance=2e-2,
+            fused.conv2d,
+            F.conv2d(x.bfloat16().double(), *rounded),
+            input=x,
+            bf16=True,
+            **named,
         )
+    check_inverted_residual(rng, (33, 300, 80), (5, 70), "nedp", bf16=True, tolerance=2e-2)
 
 
-def test_what_the_kernel_cannot_take_goes_to_the_layers(rng):
-    conv = nn.Conv2d(4, 4, 3)
-    layer, x = fused.Convolution(conv), torch.randn(2, 4, 5, 5)
-    row = torch.randn(1, 4, 1, 3)
-    torch.testing.assert_close(layer(x, residual=row), conv(x) + row)
-    assert layer(x[:0]).shape == (0, 4, 3, 3)
-    for wrong in (x[:, :3], x[:, :, :2]):
-        with pytest.raises(RuntimeError):
-            layer(wrong)
+@pytest.mark.parametrize("bf16", [False, True])
+def test_attention(bf16, rng, backend):
+    if bf16:
+        needs_bfloat16(backend)
+    for heads, width, keys in ((1, 64, (5, 39)), (3, 18, (1, 1)), (2, 64, (7, 14))):
+        x, key, value = (a_map(rng, 2, width, *size) for size in ((9, 23), keys, keys))
+        tokens = (each.double().flatten(2).unflatten(1, (heads, -1)).mT for each in (x, key, value))
+        expected = F.scaled_dot_product_attention(*tokens, scale=0.2).mT.reshape(x.shape)
+        named = {"key": key, "value": value, "heads": heads, "scale": 0.2, "bf16": bf16}
+        check(rng, fused.attention, expected, 2e-2 if bf16 else 2e-5, input=x, **named)
+
+
+def test_wrong_arguments_never_reach_a_kernel(rng):
+    x, weight = torch.randn(2, 4, 5, 5), torch.randn(4, 4, 3, 3)
+    assert call(fused.conv2d, input=x[:0], weight=weight).shape == (0, 4, 3, 3)
+    for wrong, cause in (
+        ({"input": x[:, :3]}, "must have 4 channels"),
+        ({"input": x[:, :, :2]}, "too small"),
+        ({"residual": x}, "residual must be"),
+        ({"bias": x[0, 0, 0]}, "bias must be"),
+        ({"activation": "prelu"}, "no activation 'prelu'"),
+        ({"stride": (0, 1)}, "must be positive"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            call(fused.conv2d, **{"input": x, "weight": weight, **wrong})

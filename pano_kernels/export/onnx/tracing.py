@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
+from torch._export.utils import _compiling_state_context
 
 from pano_kernels.export.onnx import batch
 from pano_kernels.export.onnx.rewrites import Rewrites
 from pano_kernels.geometry import Stitcher
+from pano_kernels.inference.simplified import simplified
 from pano_kernels.ops._core import backends
 from pano_kernels.ops.stitch import Taps
 
@@ -82,16 +85,22 @@ class _Lowered(nn.Module):
         self.module = module
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
-        with backends.lowering(), Rewrites():
+        # A module may take another path when it is exported, and must do so for our tracer too.
+        with _compiling_state_context(), backends.lowering(), Rewrites():
             return flat(self.module(*inputs))
 
 
-def trace(module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None = None) -> ir.Model:
+def trace(
+    module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None, int8: bool
+) -> ir.Model:
     """The graph of a copy from `on_cpu`, which this changes. Constants are folded."""
     import onnxscript.optimizer
 
     for stitcher in [each for each in module.modules() if isinstance(each, Stitcher)]:
         stitcher.taps = Taps(stitcher.table)
+    name = type(module).__name__
+    if not max_batch:  # The passes work on fixed shapes.
+        module = simplified(_Lowered(module), inputs, int8) or module
     with _quietly():
         shapes: Any = None
         if max_batch:  # The tracer takes a side of 1 for a constant.
@@ -100,7 +109,7 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None = N
         try:
             traced = program(_Lowered(module).eval(), inputs, shapes)
         except torch._dynamo.exc.UserError as error:
-            raise ValueError(f"{type(module).__name__} cannot be traced: {error}") from None
+            raise ValueError(f"{name} cannot be traced: {error}") from None
         try:
             exported = torch.onnx.export(
                 traced, dynamic_shapes=shapes, opset_version=OPSET, optimize=False, verbose=False
@@ -109,7 +118,7 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None = N
             cause: BaseException = error
             while cause.__cause__ is not None:
                 cause = cause.__cause__
-            raise ValueError(f"{type(module).__name__} has no ONNX form: {cause}") from error
+            raise ValueError(f"{name} has no ONNX form: {cause}") from error
         assert exported is not None
         model: ir.Model = exported.model
         limits = {"input_size_limit": _ANY_SIZE, "output_size_limit": _ANY_SIZE}
@@ -121,6 +130,7 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None = N
         model.metadata_props[batch.METADATA_KEY] = str(max_batch)
     for node in model.graph:
         if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
-            layer = scopes.split("', '")[-2].partition("module.")[2]
+            layer = scopes.split("', '")[-2]
+            layer = re.sub(r"^(module(\.|$))+", "", layer)
             node.name = f"{layer}/{str(node.name).removeprefix('node_')}".lstrip("/")
     return model

@@ -127,7 +127,7 @@ def to_onnx(
         raise ValueError(f"the graph needs an output, and names that differ; got {io_names}")
 
     with requires_extra("export", "to_onnx"):
-        model = tracing.trace(module, inputs, max_batch)
+        model = tracing.trace(module, inputs, max_batch, precision == "int8")
     lowering.lower(model, target_spec)
     discontinuous = [_is_discontinuous(each) for each in model.graph.outputs]
 

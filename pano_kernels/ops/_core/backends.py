@@ -27,7 +27,7 @@ class BackendError(RuntimeError):
 class _Request(threading.local):
     def __init__(self) -> None:
         self.backend = AUTO
-        self.lowering = False
+        self.lowering = self.tracing = False
 
 
 _request = _Request()
@@ -54,6 +54,8 @@ def in_torch_onnx_export() -> bool:
 
 
 def requested() -> str:
+    if _request.tracing:
+        return AUTO
     return "reference" if in_torch_onnx_export() else _request.backend
 
 
@@ -70,6 +72,20 @@ def lowering() -> Iterator[None]:
 
 def is_lowering() -> bool:
     return _request.lowering
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """For the inference tracer, which records each op whole, even in a lowered graph."""
+    _request.tracing = True
+    try:
+        yield
+    finally:
+        _request.tracing = False
+
+
+def is_tracing() -> bool:
+    return _request.tracing
 
 
 def triton_is_interpreted() -> bool:

@@ -16,11 +16,19 @@ _SMALLEST_BYTES = 2**17  # The allocator reuses smaller ones by itself.
 _ALIGNMENT = 64
 
 
+def _aligned(size: int) -> npt.NDArray[np.uint8]:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy asks for large pages.
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def aligned(size: int) -> Tensor:
+    """So many bytes, from the start of a cache line."""
+    return torch.from_numpy(_aligned(max(size, _ALIGNMENT)))
+
+
 class _Block:
     def __init__(self, size: int) -> None:
-        memory = np.empty(size + _ALIGNMENT, np.uint8)  # NumPy asks for large pages.
-        self.size, self.frame = size, 0
-        self._bytes = memory[-memory.ctypes.data % _ALIGNMENT :]
+        self.size, self.frame, self._bytes = size, 0, _aligned(size)
         self._lent: weakref.ref[npt.NDArray[np.uint8]] | None = None
 
     @property

@@ -1,11 +1,12 @@
 """Loading the compiled modules, and describing tensors to them."""
 
+import contextlib
 import functools
 import importlib
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -135,15 +136,48 @@ def in_large_pages(tensor: Tensor) -> Tensor:
     return copy.copy_(tensor)
 
 
+class Launches:
+    """CPU kernels with their arguments, which run in order for the price of one Python call."""
+
+    def __init__(self) -> None:
+        self.launches: list[Any] = []
+        self.kept: list[object] = []  # what holds memory that they use
+        self._floats: dict[int, int] = {}  # of workspace, by the number of threads
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        """In the block, this thread's CPU kernels are recorded here, and do not run."""
+        _kept.capturing = self
+        try:
+            yield
+        finally:
+            _kept.capturing = None
+
+    def __call__(self) -> None:
+        # OpenMP hangs in a forked process if its parent has used it.
+        threads = torch.get_num_threads() if os.getpid() == _first_process else 1
+        run = module("cpu").run
+        if threads not in self._floats:
+            self._floats[threads] = run(self.launches, (threads, 0))
+        workspace = _workspace(self._floats[threads])
+        run(self.launches, (threads, workspace.data_ptr()))
+
+
+def keep[T](value: T) -> T:
+    """Keeps a kernel's operand alive for as long as any capture of the kernel."""
+    if capturing := getattr(_kept, "capturing", None):
+        capturing.kept.append(value)
+    return value
+
+
 def run_on_cpu(kernel: str, results: Iterable[Tensor | None], *arguments: Any) -> None:
     """Call a CPU kernel that fills the dense `results`, with its workspace and torch's threads."""
-    # OpenMP hangs in a forked process if its parent has used it.
-    threads = torch.get_num_threads() if os.getpid() == _first_process else 1
-    call = functools.partial(getattr(module("cpu"), kernel), instruction_set(), *arguments)
-    workspace = _workspace(call((threads, 0)))
+    launches = (capturing := getattr(_kept, "capturing", None)) or Launches()
+    launches.launches.append(getattr(module("cpu"), kernel)(instruction_set(), *arguments))
     for result in results:
         _prefer_large_pages(result)
-    call((threads, workspace.data_ptr()))
+    if not capturing:
+        launches()
 
 
 def run_on_gpu(kernel: str, results: Iterable[Tensor | None], *arguments: Any) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 from pano_kernels.ops._core import backends, flops, tensors
 
 _library = torch.library.Library("pano_kernels", "DEF")
+
+OPS: dict[Any, "Op"] = {}  # by what torch's dispatcher knows each as
 
 Operands = Sequence[Tensor | None]
 Gemm = tuple[int, Sequence[int], Sequence[int]]
@@ -51,7 +53,8 @@ class Op:
     The op takes tensor `operands`, then `options`, then the name of the backend asked for, which
     so reaches the backward pass and compiled graphs. `check`, `reference` and `allocate` take
     operands and options. `allocate` gives the unfilled results: the output, then `extras` more that
-    only the backward pass reads. `kernels` maps a backend to an object, imported on first use, with
+    only the backward pass reads. `kernels` maps a backend to an object, or to its name for an
+    import on first use, with
 
         forward(*results, *operands, *options)
         backward(gradients, grad_output, *kept, *operands, *options)
@@ -76,17 +79,17 @@ class Op:
         check: Callable[..., None],
         allocate: Callable[..., tuple[Tensor, ...]],
         reference: Callable[..., Tensor],
-        kernels: dict[str, str],
+        kernels: Mapping[str, Any],
         gemms: Callable[..., Sequence[Gemm]] | None = None,
         extras: int = 0,
         keeps_output: bool = False,
         differentiable: bool = True,
         unordered: bool = False,
     ) -> None:
-        self.name = name
+        self.name = self.__name__ = name
         self._check = check
         self._reference = reference
-        self._allocate = allocate
+        self.allocate = allocate
         self._kernels = kernels
         self._offered = tuple(kernels)
         self._operand_count = operands.count(",") + 1
@@ -99,6 +102,7 @@ class Op:
         self.forward_op = self._define(
             name, f"({arguments}) -> ({results})", self._forward, self._fake_forward
         )
+        OPS[self.forward_op] = self
         if differentiable:
             self.backward_op = self._define(
                 f"{name}_backward",
@@ -121,7 +125,8 @@ class Op:
             )
 
         flops.register(self.forward_op, lambda *given: sum(each[0] for each in gemms(*given[:-1])))
-        flops.register(self.backward_op, backward)
+        if hasattr(self, "backward_op"):
+            flops.register(self.backward_op, backward)
 
     def __call__(self, *arguments: Any) -> Tensor:
         backend = backends.requested()
@@ -170,17 +175,17 @@ class Op:
     def _returned(self, results: Sequence[Tensor]) -> Any:
         return tuple(results) if self._extras else results[0]
 
-    def _checked_results(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def checked_results(self, *inputs: Any) -> tuple[Tensor, ...]:
         # Checked inside the op, since exported graphs call it without the public function.
         self._check(self.name, *inputs)
-        return self._allocate(*inputs)
+        return self.allocate(*inputs)
 
     def _fake_forward(self, *arguments: Any) -> Any:
-        return self._returned(self._checked_results(*arguments[:-1]))
+        return self._returned(self.checked_results(*arguments[:-1]))
 
     def _forward(self, *arguments: Any) -> Any:
         *inputs, backend = arguments
-        results = self._checked_results(*inputs)
+        results = self.checked_results(*inputs)
         first = self._first(inputs)
         kernels = self._kernels.get(self._choose(backend, first))
         if kernels and first.numel():
@@ -270,7 +275,7 @@ class Op:
                         f"{op.name}: backend {arguments[-1]!r} has no forward-mode derivative"
                     )
                 output = op._checked_reference(*arguments[:-1])
-                _, *extras = op._allocate(*arguments[:-1])
+                _, *extras = op.allocate(*arguments[:-1])
                 return op._returned([output, *extras])
             operands, rest = op._split(arguments)
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
@@ -280,7 +285,9 @@ class Op:
         return kernel
 
 
-_resolve = functools.cache(pkgutil.resolve_name)
+@functools.cache
+def _resolve(kernels: Any) -> Any:
+    return pkgutil.resolve_name(kernels) if isinstance(kernels, str) else kernels
 
 
 def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:

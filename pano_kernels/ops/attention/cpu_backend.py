@@ -21,23 +21,21 @@ def _pixels(x: Tensor) -> int:
     return x.shape[2] * x.shape[3]
 
 
-def _sizes(
-    query: Tensor, value: Tensor, heads: int, scale: float, paired: bool = False
+def attention_sizes(
+    query: Tensor, value: Tensor, heads: int, scale: float, bf16: bool = False
 ) -> tuple[Any, ...]:
     """AttentionSizes of csrc/cpu/api.h."""
     widths = query.shape[1] // heads, value.shape[1] // heads
-    return len(query), heads, *widths, _pixels(query), _pixels(value), scale, paired
+    return len(query), heads, *widths, _pixels(query), _pixels(value), scale, bf16
 
 
 class _Position:
     def forward(
         self, output: Tensor, log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor,
-        heads: int, scale: float, paired: bool = False,
+        heads: int, scale: float,
     ) -> None:  # fmt: skip
-        tensors, sizes = (
-            _flat(query, key, value, output),
-            _sizes(query, value, heads, scale, paired),
-        )
+        tensors = _flat(query, key, value, output)
+        sizes = attention_sizes(query, value, heads, scale)
         native.run_on_cpu(
             "position_forward", [output], sizes, native.views(*tensors), log_sums.data_ptr()
         )
@@ -49,7 +47,7 @@ class _Position:
         tensors, wanted = _flat(query, key, value, output), _flat(*gradients, upstream)
         arguments = native.views(*tensors), log_sums.data_ptr(), native.views(*wanted)
         native.run_on_cpu(
-            "position_backward", gradients, _sizes(query, value, heads, scale), *arguments
+            "position_backward", gradients, attention_sizes(query, value, heads, scale), *arguments
         )
 
 

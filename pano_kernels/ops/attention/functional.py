@@ -81,7 +81,7 @@ def _kernels(name: str) -> dict[str, str]:
     return {backend: f"{__package__}.{each}_backend:{name}" for backend, each in modules.items()}
 
 
-_position = Op(
+position_op = Op(
     "position_attention",
     operands=_QKV,
     options="int heads, float scale",
@@ -139,7 +139,7 @@ def position_attention(
     Returns:
         [B, C, H, W].
     """
-    return _position(*tensors.autocast(query, key, value), heads, scale)
+    return position_op(*tensors.autocast(query, key, value), heads, scale)
 
 
 @fx_leaf

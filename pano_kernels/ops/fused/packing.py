@@ -1,107 +1,141 @@
-"""Weights in the order that the kernels read them. The structs are those of csrc/cpu/api.h."""
+"""Weights in the order that the CPU kernels read them. The structs are those of csrc/cpu/api.h."""
 
-from collections.abc import Sequence
+import math
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops import fused
 from pano_kernels.ops._core import backends, native
 
 PANEL, VECTOR = 64, 16  # floats; every instruction set's own sizes divide these
-DIRECT, DOWN, ACROSS = range(3)
-# Winograd's F(4, 3), at the points 0, 1, −1, 2, −2 and ∞. The second counts once in each output.
-_WINOGRAD = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
-_BIASED_COMPONENT = 1
+DIRECT, WINOGRAD_DOWN, WINOGRAD_ACROSS, WINOGRAD_2D = range(4)
+NO_MATRIX = 0, 0, 0, 0, 0, 1, False
+_POINTS = 0, 0.625, -0.625, 1.5, -1.5  # and ∞, as in csrc/cpu/gemm/winograd.h
+_WINOGRAD = [
+    *([p**k / math.prod(p - q for q in _POINTS if q != p) for k in range(3)] for p in _POINTS),
+    [0, 0, 1],
+]
+
+_packed: dict[int, dict[object, Any]] = {}  # by the id of a frozen tensor
+
+
+def freeze(tensor: Tensor) -> Tensor:
+    """Promises that its values never change, so that what is packed from it can be kept."""
+    if id(tensor) not in _packed:
+        _packed[id(tensor)] = {}
+        weakref.finalize(tensor, _packed.pop, id(tensor))
+    return tensor
+
+
+def once[T](pack: Callable[..., T], first: Any, *others: Any) -> T:
+    """pack(first, *others), which is done only once if every tensor among them is frozen."""
+    tensors = [each for each in others if isinstance(each, Tensor)]
+    if not all(id(each) in _packed for each in (first, *tensors)):
+        return native.keep(pack(first, *others))
+    key = pack, *(id(each) if isinstance(each, Tensor) else each for each in others)
+    if key not in (known := _packed[id(first)]):
+        # Holding the other tensors keeps their ids from being used again.
+        known.setdefault(key, (pack(first, *others), tensors))
+    return known[key][0]
+
+
+def has_bfloat16() -> bool:
+    return (
+        not native.load_failure("cpu")
+        and native.instruction_set() == "avx512"
+        and native.module("cpu").has_bfloat16()
+    )
+
+
+def check_bfloat16(wanted: bool) -> bool:
+    if wanted and not has_bfloat16():
+        raise backends.BackendError("bfloat16 needs a CPU with AVX512-BF16")
+    return wanted
 
 
 def padded(values: Tensor, multiple: int = VECTOR) -> Tensor:
-    """Along the last axis, and contiguous."""
+    """A contiguous copy, padded along the last axis."""
     return F.pad(values, (0, -values.shape[-1] % multiple)).contiguous()
 
 
-class Layer(NamedTuple):
+class Matrix(NamedTuple):
     weights: Tensor
     bias: Tensor
     depth: int
     outputs: int
-    axis: int  # of Winograd's transform
+    groups: int
 
     def struct(self) -> tuple[Any, ...]:
-        _, components, _, width = self.weights.shape[:4]
-        paired = self.weights.dtype == torch.bfloat16
-        if paired and not fused.has_bfloat16():
-            raise backends.BackendError("these weights were packed for a CPU with bfloat16")
+        """PackedMatrix."""
+        components, _, width = self.weights.shape[2:5]
+        bf16 = check_bfloat16(self.weights.dtype == torch.bfloat16)
         addresses = self.weights.data_ptr(), self.bias.data_ptr()
-        return *addresses, self.depth, self.outputs, width, components, paired
+        return *addresses, self.depth, self.outputs, width, components, bf16
 
 
-def winograd_axis(weight: Tensor, stride: Sequence[int], dtype: torch.dtype) -> int:
-    outputs, inputs, height, width = weight.shape
-    if dtype != torch.float32 or inputs % VECTOR or outputs < VECTOR or tuple(stride) != (1, 1):
-        return DIRECT
-    return ACROSS if width == 3 else DOWN if (height, width) == (3, 1) else DIRECT
+def merged_groups(outputs: int, groups: int) -> int:
+    """How many are left once narrow ones are joined, with zeros between, to fill a vector."""
+    fewer = (n for n in range(groups, 0, -1) if groups % n == 0 and outputs // n >= VECTOR)
+    return next(fewer, 1)
 
 
-def layer(
-    weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32, axis: int = DIRECT
-) -> Layer:
-    """From a convolution's [O, C, kh, kw]."""
-    outputs, taps = len(weight), weight.permute(2, 3, 1, 0)
-    if axis == DIRECT:
-        matrices = taps.reshape(1, -1, outputs)
+def _block_diagonal(weight: Tensor, groups: int, fewer: int) -> Tensor:
+    """[groups, outputs, channels, kh, kw] of the merged groups."""
+    blocks = weight.unflatten(0, (fewer, groups // fewer, -1))
+    if groups == fewer:
+        return blocks[:, 0]
+    spread = torch.diag_embed(blocks.movedim(1, -1), dim1=1, dim2=3)
+    return spread.flatten(3, 4).flatten(1, 2)
+
+
+def matrix(
+    weight: Tensor,
+    bias: Tensor | None,
+    bf16: bool = False,
+    algorithm: int = DIRECT,
+    groups: int = 1,
+) -> Matrix:
+    """From a convolution's [O, C / groups, kh, kw]."""
+    fewer = merged_groups(len(weight), groups)
+    taps = _block_diagonal(weight, groups, fewer).permute(0, 3, 4, 2, 1)
+    outputs, transform = taps.shape[-1], taps.new_tensor(_WINOGRAD)
+    if algorithm == DIRECT:
+        matrices = taps.reshape(fewer, 1, -1, outputs)
+    elif algorithm == WINOGRAD_2D:  # Each component is stored as a group.
+        both = torch.kron(transform.double(), transform.double()).to(taps.dtype)
+        matrices = (both @ taps.reshape(9, -1)).view(36, 1, -1, outputs)
     else:
-        along = taps.transpose(0, 1) if axis == ACROSS else taps
-        matrices = (taps.new_tensor(_WINOGRAD) @ along.reshape(3, -1)).div_(24).view(6, -1, outputs)
-    components, depth, _ = matrices.shape
-    width = min(PANEL, outputs + -outputs % VECTOR)
-    panels = padded(matrices, width).unflatten(2, (-1, width)).permute(2, 0, 1, 3)
-    if dtype == torch.bfloat16:
-        panels = F.pad(panels.to(dtype), (0, 0, 0, depth % 2)).unflatten(2, (-1, 2)).mT
-    biases = weight.new_zeros(components, outputs + -outputs % PANEL)
-    if bias is not None:
-        biases[_BIASED_COMPONENT if axis else 0, :outputs] = bias
-    return Layer(native.in_large_pages(panels), biases, depth, outputs, axis)
+        along = taps.transpose(1, 2) if algorithm == WINOGRAD_ACROSS else taps
+        matrices = (transform @ along.reshape(fewer, 3, -1)).view(fewer, 6, -1, outputs)
+    depth, width = matrices.shape[2], min(PANEL, outputs + -outputs % VECTOR)
+    matrices = padded(matrices, width) if outputs % width else matrices
+    panels = matrices.unflatten(3, (-1, width)).permute(0, 3, 1, 2, 4)
+    if bf16:
+        panels = F.pad(panels.bfloat16(), (0, 0, 0, depth % 2)).unflatten(3, (-1, 2)).mT
+    biases = weight.new_zeros(len(weight)) if bias is None else bias
+    return Matrix(
+        native.in_large_pages(panels),
+        padded(biases.reshape(fewer, -1), PANEL),
+        depth,
+        outputs,
+        fewer,
+    )
 
 
-def depthwise(weight: Tensor, bias: Tensor | None) -> Tensor:
-    """From [C, 1, 3, 3]."""
+def _depthwise(weight: Tensor, bias: Tensor | None) -> Tensor:
     biases = weight.new_zeros(len(weight)) if bias is None else bias
     return padded(torch.cat([weight.flatten(1).T, biases[None]]))
 
 
-class Phase(NamedTuple):
-    """The output rows of a transposed convolution that leave one remainder by its stride.
-
-    They are a plain convolution, whose outputs for a pixel are a stride's worth of columns.
-    """
-
-    layer: Layer
-    kernel: tuple[int, int]
-    padding: tuple[int, int]
-
-
-def phases(
-    weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int],
-    dtype: torch.dtype,
-) -> list[Phase]:  # fmt: skip
-    """From [C, O, kh, kw]."""
-
-    def sources(axis: int, remainders: Sequence[int]) -> tuple[Tensor, int]:
-        """The tap [remainders, inputs] through which each neighbouring input arrives, or −1."""
-        size, step, pad = weight.shape[2 + axis], stride[axis], padding[axis]
-        first = min(0, -((size - 1 - min(remainders) - pad) // step))
-        shifts = torch.arange(first, (max(remainders) + pad) // step + 1, device="cpu")
-        taps = shifts.new_tensor(remainders)[:, None] + pad - shifts * step
-        return taps.masked_fill((taps < 0) | (taps >= size), -1), -first
-
-    zero_ended, found = F.pad(weight, (0, 1, 0, 1)), []
-    columns, left = sources(1, range(stride[1]))
-    for remainder in range(stride[0]):
-        (rows,), top = sources(0, [remainder])
-        kernel = zero_ended[:, :, rows][..., columns].permute(3, 1, 0, 2, 4).flatten(0, 1)
-        packed = layer(kernel, None if bias is None else bias.repeat(stride[1]), dtype)
-        found.append(Phase(packed, (len(rows), columns.shape[1]), (top, left)))
-    return found
+def depthwise(
+    weight: Tensor | None, bias: Tensor | None, activation: tuple[int, int] = (0, 0)
+) -> tuple[Any, ...]:
+    """Depthwise, from any [C, 1, kh, kw]."""
+    if weight is None:
+        return 0, 0, activation
+    rows = once(_depthwise, weight, bias)
+    return rows.data_ptr(), rows.shape[1], activation

@@ -12,7 +12,6 @@ from pano_kernels.export.tensorrt import builder, installation
 from pano_models.evaluation import scores
 from pano_models.labels import VOID
 from pano_models.networks.segmenter import Segmenter
-from pano_models.optimization import simplified
 from pano_models.pipeline.export.destination import prepare
 from pano_models.pipeline.export.source import Source
 from pano_models.pipeline.graphs import Logits, Pipeline
@@ -43,7 +42,6 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         raise ValueError(f"{engine} exists, and is no earlier export; choose another --out")
     found = source.find(options.calibration) if options.calibration else []
     prepare(out)
-    model = simplified(model)
     if source.stitching:
         module: Logits = Pipeline(
             model, source.stitching.stitcher, wrap=wrap, **source.stitching.metadata()

@@ -1,0 +1,79 @@
+// The one GEMM: a register tile of kTileRows by kPanel, fed by broadcasts of the left
+// operand and vectors of the right. It runs at the FMA rate while both stay in the L2 cache.
+#pragma once
+
+#include "cpu/core/copy.h"
+#include "cpu/core/prefetcher.h"
+
+namespace pano::cpu::PANO_ISA {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanel = kTileVectors * kLanes;
+
+// A right operand. Each run of kPanel columns starts `panel` floats after the last.
+struct Panels {
+  const float* data;
+  Index row, panel = kPanel;
+};
+
+// A packed right operand is a layer's weights. A kBf16 one has two bfloat16 in each float, as the
+// left then does.
+enum Operands { kPlain, kPacked, kBf16, kPackedBf16 };
+
+struct Packed {
+  const float* bias;  // or null
+  uintptr_t ahead;    // memory to fetch meanwhile, `ahead_step` bytes for each step in depth
+  int ahead_step;
+};
+
+using MicroKernel = void (*)(Block result, Block left, Panels right, int depth, bool accumulate,
+                             Packed);
+struct MicroKernels {
+  MicroKernel of[kTileRows][kTileVectors];
+};
+extern const MicroKernels kMicroKernels[kHasBf16 ? 4 : 2];
+
+// For a tile of up to so many rows and vectors.
+PANO_INLINE MicroKernel micro_kernel(Operands kind, int rows, int vectors) {
+  return kMicroKernels[kind].of[std::min(rows, kTileRows) - 1][std::min(vectors, kTileVectors) - 1];
+}
+
+// Rounds [rows, columns] to bfloat16 in place, pairing each row with the next.
+inline void round_rows_to_bf16(Block block, int rows, int columns) {
+  for (int row = 0; row < rows; row += 2) {
+    for (int c = 0; c < columns; c += kLanes)
+      store(block.at(row / 2, c), zip_to_bf16(load(block.at(row, c)), load(block.at(row + 1, c))));
+  }
+}
+
+// The same from `source`, which may be `target`, pairing each column with the next or with zero.
+inline void round_columns_to_bf16(Block target, Block source, int rows, int columns) {
+  if constexpr (kHasBf16) {
+    for (int row = 0; row < rows; ++row) {
+      for (int c = 0; c < columns; c += 2 * kLanes) {
+        const int rest = columns - c - kLanes;
+        const Vec low = load_some(source.at(row, c), columns - c),
+                  high = rest > 0 ? load_some(source.at(row, c + kLanes), rest) : Vec{};
+        store(target.at(row, c / 2), to_bf16(low, high));
+      }
+    }
+  }
+}
+
+// result [rows, columns] = or += left [rows, depth] times right [depth, columns].
+// The result's rows are contiguous, and its and the right operand's are used up to a whole vector.
+template <Operands Kind = kPlain>
+void gemm(Block result, Block left, Panels right, int rows, int columns, int depth, bool accumulate,
+          Prefetcher* prefetcher = nullptr) {
+  const int tiles = (columns + kPanel - 1) / kPanel * ((rows + kTileRows - 1) / kTileRows);
+  const int lines = prefetcher ? prefetcher->share(tiles) : 0;
+  for (int j = 0; j < columns; j += kPanel, right.data += right.panel) {
+    const int vectors = (columns - j + kLanes - 1) / kLanes;
+    for (int i = 0; i < rows; i += kTileRows) {
+      if (lines) prefetcher->advance(lines);
+      micro_kernel(Kind, rows - i, vectors)(result.from(i, j), left.from(i, 0), right, depth,
+                                            accumulate, {});
+    }
+  }
+}
+
+}  // namespace pano::cpu::PANO_ISA

@@ -1,0 +1,53 @@
+// im2col, for as many pixels as stay in the cache.
+#pragma once
+
+#include "common/bilinear.h"
+#include "cpu/core/copy.h"
+#include "cpu/core/runtime.h"
+
+namespace pano::cpu::PANO_ISA {
+
+// Copies `count` floats, and may spoil up to a vector past them in `target`.
+PANO_INLINE void copy_run(float* target, const float* source, int count) {
+  int c = 0;
+  for (; c + kLanes <= count; c += kLanes) store(target + c, load(source + c));
+  if (c < count) store(target + c, load_some(source + c, count - c));
+}
+
+// Gathers `depths` of the patches of `pixels` outputs from (y, x) on. Depth runs over kernel rows,
+// then columns, then channels.
+inline void gather_patches(const DeformGeometry& g, const View& input, Index entry, int y, int x,
+                           int pixels, Range depths, Block left) {
+  const int row_depth = g.kernel_w * g.channels;
+  const Index step = input.stride[3];
+  const bool adjoining = g.dilation_w == 1 && step == g.channels;
+  for (int i = depths.first / row_depth; i * row_depth < depths.end(); ++i) {
+    const int from = std::max(depths.first - i * row_depth, 0);
+    const int to = std::min(depths.end() - i * row_depth, row_depth);
+    const int row = y * g.stride_h + i * g.dilation_h - g.padding_h;
+    const float* line =
+        Single::in_range(row, g.height) ? pixels_of(input, entry, row, 0).data : nullptr;
+    const int first_tap = from / g.channels, last_tap = (to - 1) / g.channels;
+    for (int p = 0; p < pixels; ++p) {
+      float* target = left.at(p, i * row_depth + from - depths.first);
+      const int column = (x + p) * g.stride_w - g.padding_w;
+      if (line && adjoining && column + first_tap >= 0 && column + last_tap < g.width) {
+        copy_run(target, line + column * step + from, to - from);
+        continue;
+      }
+      for (int j = first_tap, c = from - j * g.channels; j <= last_tap; ++j, c = 0) {
+        const int count = std::min(g.channels, to - j * g.channels) - c;
+        const int place = column + j * g.dilation_w,
+                  at = g.wrap ? Single::modulo(place, g.width) : place;
+        if (line && Single::in_range(at, g.width)) {
+          copy_run(target, line + at * step + c, count);
+        } else {
+          for (int k = 0; k < count; k += kLanes) store(target + k, Vec{});
+        }
+        target += count;
+      }
+    }
+  }
+}
+
+}  // namespace pano::cpu::PANO_ISA

@@ -1,0 +1,149 @@
+"""The graph that passes rewrite: `torch.fx` nodes of pure operators, with known shapes.
+
+A node has only keyword arguments. Constants stand in them as tensors.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate, map_arg
+
+from pano_kernels.inference import shapes
+from pano_kernels.inference.constants import Constants
+from pano_kernels.inference.operators import bind, invoke, is_view
+from pano_kernels.inference.shapes import described
+
+Node = fx.Node
+Value = Any  # a node, a constant tensor or a number
+# Gives what replaces a node, or None to leave it.
+Rule = Callable[["Graph", Node], Value | None]
+
+
+class Refusal(ValueError):
+    """The module does something that a graph cannot repeat."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    bf16: bool = False
+    int8: bool = False
+    for_export: bool = False
+
+
+class Graph:
+    def __init__(self, constants: Constants, options: Options) -> None:
+        self.fx, self.constants, self.options = fx.Graph(), constants, options
+        self.inputs: list[Node] = []
+        self.layers: tuple[str, ...] = ()  # that new nodes stand for
+        self._created: list[Node] = []
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [each for each in self.fx.nodes if each.op == "call_function"]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return list(arguments(next(iter(reversed(self.fx.nodes))))["values"])
+
+    def add_input(self, like: Tensor, device: torch.device) -> Node:
+        self.inputs.append(node := self.fx.placeholder("input"))
+        node.meta.update(val=like, device=device, layers=())
+        return node
+
+    def finish(self, outputs: Sequence[Value]) -> None:
+        self.fx.create_node("output", "output", kwargs={"values": list(outputs)})
+        for node in reversed(self.nodes):
+            if not node.users:
+                self.fx.erase_node(node)
+
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Value:
+        """A new node or, if no argument is a node, the result."""
+        named = bind(target, *args, **kwargs)
+        if not (sources := nodes_in(named)):
+            return self.constants.derive(target, named, lambda: invoke(target, named))
+        moved = named.get("device")
+        device = moved if isinstance(moved, torch.device) else sources[0].meta["device"]
+        result = shapes.infer(target, named, device)
+        node = self.fx.create_node(
+            "call_function", target, (), named, name=f"n{len(self._created)}"
+        )
+        node.meta.update(val=result, device=device, layers=self.layers)
+        self._created.append(node)
+        return node
+
+    def changed(self, node: Node, /, **changes: Any) -> Value:
+        """A new node like this one."""
+        return self.call(node.target, **{**node.kwargs, **changes})
+
+    def rewrite(self, *rules: Rule) -> None:
+        """Applies the rules to each node in turn, until none matches."""
+        while sum(any(self._apply(rule, node) for rule in rules) for node in self._living()):
+            pass
+
+    def _living(self) -> Iterator[Node]:
+        return (each for each in self.nodes if not each._erased)
+
+    def _apply(self, rule: Rule, node: Node) -> bool:
+        first, self.layers = len(self._created), ()
+        with self.fx.inserting_before(node):
+            new = rule(self, node)
+        layers: list[str] = []
+        if new is not None:
+            for user in list(node.users):
+                user.kwargs = map_arg(user.kwargs, lambda each: new if each is node else each)
+            layers = self._erase(node)
+        for each in reversed(self._created[first:]):
+            each.meta["layers"] = tuple(dict.fromkeys(layers))
+            self._erase(each)
+        return new is not None
+
+    def _erase(self, node: Node) -> list[str]:
+        """If it is unused, with all that only it needed. Gives the layers that they stood for."""
+        if node.users or node._erased or node.op != "call_function":
+            return []
+        sources = node.all_input_nodes
+        self.fx.erase_node(node)
+        own = () if is_view(node.target) else node.meta["layers"]
+        return [*(name for each in sources for name in self._erase(each)), *own]
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    return node.kwargs
+
+
+def nodes_in(values: Any) -> list[Node]:
+    found: list[Node] = []
+    map_aggregate(values, lambda each: found.append(each) if isinstance(each, Node) else None)
+    return found
+
+
+def shape(value: Value) -> tuple[int, ...]:
+    return tuple(getattr(described(value), "shape", ()))
+
+
+def match(value: Value, *targets: Any) -> dict[str, Any]:
+    """The arguments of a call of one of the targets, and else none."""
+    return value.kwargs if isinstance(value, Node) and value.target in targets else {}
+
+
+def match_sole(value: Value, *targets: Any) -> dict[str, Any]:
+    """The same, if its result is read in one place only."""
+    return match(value, *targets) if is_sole(value) else {}
+
+
+def is_sole(value: Value) -> bool:
+    if not isinstance(value, Node) or len(value.users) != 1:
+        return False
+    return nodes_in(next(iter(value.users)).kwargs).count(value) == 1
+
+
+def has_constant(named: dict[str, Any], *names: str) -> bool:
+    return not nodes_in([named.get(name) for name in names])
+
+
+def is_float32_on_cpu(value: Value) -> bool:
+    device = value.meta["device"] if isinstance(value, Node) else value.device
+    return getattr(described(value), "dtype", None) == torch.float32 and device.type == "cpu"

@@ -1,0 +1,40 @@
+"""The order of the passes. Each is a file of rules for `Graph.rewrite`."""
+
+from pano_kernels.inference.graph import Graph
+from pano_kernels.inference.passes import (
+    attention,
+    canonicalize,
+    concatenation,
+    epilogue,
+    fold_scaling,
+    fold_shortcut,
+    hoist_pointwise,
+    inverted_residual,
+    prologue,
+    select_kernels,
+    ties,
+    tokens,
+)
+
+
+def simplify(graph: Graph) -> None:
+    """Algebra that leaves ATen's operators, and less for them to do: for any device, and export."""
+    graph.rewrite(canonicalize.drop_idle)
+    graph.rewrite(fold_scaling.fold, fold_shortcut.fold)
+    graph.rewrite(hoist_pointwise.hoist)
+
+
+def fuse(graph: Graph) -> None:
+    """The same, and then the fused ops wherever they apply."""
+    graph.rewrite(canonicalize.drop_idle)
+    graph.rewrite(attention.recognize)
+    graph.rewrite(*tokens.RULES, attention.select)
+    graph.rewrite(concatenation.distribute, epilogue.recognize_silu)
+    simplify(graph)
+    graph.rewrite(select_kernels.select)
+    graph.rewrite(*epilogue.RULES)
+    graph.rewrite(*prologue.RULES)
+    for rule in inverted_residual.RULES:
+        graph.rewrite(rule)
+    graph.rewrite(concatenation.nest)
+    ties.keep(graph)

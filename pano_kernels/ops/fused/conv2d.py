@@ -1,0 +1,169 @@
+"""A convolution: dense, grouped, depthwise or dilated."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from pano_kernels.ops._core import native
+from pano_kernels.ops.fused import activations, packing
+from pano_kernels.ops.fused.activations import ACTIVATIONS
+from pano_kernels.ops.fused.affine import WithAffine
+from pano_kernels.ops.fused.definition import (
+    FusedOp,
+    Shape,
+    by_pixel,
+    geometry,
+    require_shape,
+    window_size,
+)
+from pano_kernels.ops.fused.inverted_residual import TALLEST_DEPTHWISE, InvertedResidual, convolve
+from pano_kernels.ops.fused.packing import (
+    DIRECT,
+    VECTOR,
+    WINOGRAD_2D,
+    WINOGRAD_ACROSS,
+    WINOGRAD_DOWN,
+)
+
+# In units of one vector FMA. The last is for weights that do not stay in the L2 cache.
+_TRANSFORM_COST, _TRANSFORM_2D_COST, _STREAMING_COST, _CACHED_VECTORS = 4, 14, 16, 2**14
+_ALGORITHMS = "", "Winograd 1D", "Winograd 1D", "Winograd 2D"
+
+
+def _cells(side: int, dilation: int) -> int:
+    return side // (4 * dilation) * dilation + min(side % (4 * dilation), dilation)
+
+
+@dataclass(kw_only=True)
+class Conv2d(WithAffine):
+    """A pointwise one may have a prologue: it reads input_activation(input · scale + shift)."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Shape = (1, 1)
+    padding: Shape = (0, 0, 0, 0)  # above, left, below, right
+    dilation: Shape = (1, 1)
+    groups: int = 1
+    input_activation: str = ""
+    input_parameters: Tensor | None = None
+    bf16: bool = False  # Rounds the GEMM's operands.
+    winograd: bool = True  # Without it, equal patches give equal bits.
+
+    @property
+    def is_pointwise(self) -> bool:
+        window = *self.weight.shape[2:], *self.stride, self.groups
+        return window == (1, 1, 1, 1, 1) and not any(self.padding)
+
+    @property
+    def is_depthwise(self) -> bool:
+        channels, depth, height, _ = self.weight.shape
+        return (
+            (channels, depth) == (self.groups, 1) and channels > 1 and height <= TALLEST_DEPTHWISE
+        )
+
+    @property
+    def has_prologue(self) -> bool:
+        return self.scale is not None or self.shift is not None
+
+    def shape(self) -> Shape:
+        batch, channels, *sides = self.check_affine(self.input.shape)
+        if self.weight.dim() != 4 or self.groups < 1 or len(self.weight) % self.groups:
+            raise ValueError(
+                f"weight must be [O, C / groups, kh, kw], got {list(self.weight.shape)}"
+            )
+        outputs, depth, *kernel = self.weight.shape
+        if depth * self.groups != channels:
+            raise ValueError(f"input must have {depth * self.groups} channels, got {channels}")
+        require_shape("bias", self.bias, [outputs])
+        activations.check(self.input_activation, self.input_parameters, channels)
+        if (self.has_prologue or self.input_activation) and not (
+            self.has_prologue and self.is_pointwise
+        ):
+            raise ValueError("a prologue needs a scale or a shift, and a pointwise convolution")
+        return batch, outputs, *window_size(sides, kernel, self.stride, self.padding, self.dilation)
+
+    def reference(self) -> Tensor:
+        x = ACTIVATIONS[self.input_activation](self.apply_affine(self.input), self.input_parameters)
+        return convolve(
+            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+        )
+
+    def flops(self) -> int:
+        x, weight = map(list, (self.input, self.weight))
+        sides = window_size(x[2:], weight[2:], self.stride, self.padding, self.dilation)
+        return 2 * math.prod([x[0], *sides, *weight])
+
+    def algorithm(self) -> int:
+        """The cheapest, by a count of FMAs, transforms and weights."""
+        if self.bf16 or not self.winograd or tuple(self.stride) != (1, 1):
+            return DIRECT
+        batch, outputs, height, width = self.shape()
+        groups = packing.merged_groups(outputs, self.groups)
+        channels, vectors = self.input.shape[1] // groups, -(-outputs // groups // VECTOR)
+        transformed, (rows, columns) = -(-channels // VECTOR), self.weight.shape[2:]
+        down, across = map(_cells, (height, width), self.dilation)
+        # Direct kernels skip the kernel rows that lie in the padding.
+        inside = max(1 / rows, 1 - self.padding[0] * (rows + 1) / (2 * rows * height))
+
+        def cost(cells: int, matrices: int, transforms: int, share: float = 1) -> float:
+            weights = matrices * channels * vectors
+            streamed = _STREAMING_COST * (weights * groups > _CACHED_VECTORS)
+            return weights * max(batch * cells * share, streamed) + batch * cells * transforms
+
+        costs = {DIRECT: cost(height * width, rows * columns, rows * columns * transformed, inside)}
+        each = 6 * _TRANSFORM_COST
+        if columns == 3:
+            costs[WINOGRAD_ACROSS] = cost(
+                height * across, 6 * rows, each * (rows * transformed + vectors), inside
+            )
+        elif (rows, columns) == (3, 1):
+            costs[WINOGRAD_DOWN] = cost(down * width, 6, each * (transformed + vectors))
+        if (rows, columns, groups) == (3, 3, 1):
+            costs[WINOGRAD_2D] = cost(
+                down * across, 36, 36 * _TRANSFORM_2D_COST * (transformed + vectors)
+            )
+        return min(costs, key=costs.__getitem__)
+
+    def launch(self, output: Tensor) -> None:
+        if self.is_depthwise:
+            kept = InvertedResidual.__dataclass_fields__.keys() & vars(self)
+            shared = {name: getattr(self, name) for name in kept}
+            InvertedResidual(depthwise=self.weight, depthwise_bias=self.bias, **shared).launch(
+                output
+            )
+            return
+        x, algorithm = by_pixel(self.input), self.algorithm()
+        weights = packing.once(
+            packing.matrix, self.weight, self.bias, self.bf16, algorithm, self.groups
+        )
+        residual = None if self.residual is None else by_pixel(self.residual)
+        if self.is_pointwise and not self.has_prologue:
+            x, output, residual = _as_one_entry(x, output, residual)
+        window = self.weight.shape[2:], self.stride, self.padding, self.dilation
+        sizes = geometry(x.shape, output.shape, *window, groups=weights.groups)
+        activation = activations.struct(self.input_activation, self.input_parameters, x.shape[1])
+        layer = sizes, native.view(x), weights.struct(), algorithm, self.affine(x.shape), activation
+        kernel = "conv2d_winograd" if algorithm == WINOGRAD_2D else "conv2d"
+        native.run_on_cpu(kernel, (), layer, self.epilogue(output, residual))
+
+    def describe(self) -> list[str]:
+        kind = "depthwise" if self.is_depthwise else "grouped" * (self.groups > 1)
+        algorithm = "" if self.is_depthwise else _ALGORITHMS[self.algorithm()]
+        layer = " ".join(filter(None, ["{}×{}".format(*self.weight.shape[2:]), kind, algorithm]))
+        return [*self.describe_affine(), self.input_activation, layer, *super().describe()]
+
+
+def _as_one_entry(*maps: Tensor | None) -> tuple[Any, ...]:
+    """Stacks the entries' rows where strides allow, so that small entries fill a tile together."""
+    given = [each for each in maps if each is not None]
+    batch, _, height, width = given[0].shape
+    if not 1 < batch < 2**20 // (height * width) or any(
+        height > 1 and each.stride(0) != height * each.stride(2) for each in given
+    ):
+        return maps
+    return tuple(x if x is None else x.transpose(0, 1).flatten(1, 2)[None] for x in maps)
+
+
+conv2d = FusedOp("conv2d", Conv2d)

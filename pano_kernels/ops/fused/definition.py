@@ -1,0 +1,207 @@
+"""Turns a dataclass of arguments, with its reference and its kernel's launch, into an op."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pano_kernels.ops._core import buffers, native, tensors
+from pano_kernels.ops._core.registration import Gemm, Op
+from pano_kernels.ops.fused import activations
+from pano_kernels.ops.fused.activations import ACTIVATIONS
+
+Shape = Sequence[int]
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor", Tensor | None: "Tensor?", Shape: "int[]", int: "int", float: "float",
+    bool: "bool", str: "str",
+}  # fmt: skip
+_MOST_PIXELS = 2**30  # Kernels number them in 32 bits.
+
+
+@dataclasses.dataclass(kw_only=True)
+class Layer:
+    """A fused op's arguments. Feature maps are [B, C, H, W], in any memory format."""
+
+    input: Tensor
+
+    def shape(self) -> Shape:
+        """Of the result. Raises ValueError for arguments that do not fit together."""
+        raise NotImplementedError
+
+    def reference(self) -> Tensor:
+        raise NotImplementedError
+
+    def launch(self, output: Tensor) -> None:
+        """Fills `output` on a CPU. It may be captured, so it computes only through kernels."""
+        raise NotImplementedError
+
+    def flops(self) -> int:
+        """Each tensor is only its shape here."""
+        return 0
+
+    def describe(self) -> list[str]:
+        """What the kernel does, for `explain`."""
+        return []
+
+    def check(self) -> Shape:
+        return self.shape()
+
+    def result(self) -> Tensor:
+        return self.reference()
+
+    keeps_format: ClassVar[bool] = False  # Else the result is channels-last.
+
+
+@dataclasses.dataclass(kw_only=True)
+class WithEpilogue(Layer):
+    """The result is final_activation(activation(reference()) + residual).
+
+    `launch` takes an output of any layout, which may be the residual itself.
+    """
+
+    residual: Tensor | None = None
+    activation: str = ""
+    parameters: Tensor | None = None
+    final_activation: str = ""
+    final_parameters: Tensor | None = None
+
+    def check(self) -> Shape:
+        shape = self.shape()
+        activations.check(self.activation, self.parameters, shape[1])
+        activations.check(self.final_activation, self.final_parameters, shape[1])
+        require_shape("residual", self.residual, shape)
+        return shape
+
+    def result(self) -> Tensor:
+        x = ACTIVATIONS[self.activation](self.reference(), self.parameters)
+        x = x if self.residual is None else x + self.residual
+        return ACTIVATIONS[self.final_activation](x, self.final_parameters)
+
+    def epilogue(self, output: Tensor, residual: Tensor | None = None) -> tuple[Any, ...]:
+        """Epilogue of csrc/cpu/api.h. `residual` stands for our own."""
+        if residual is None and self.residual is not None:
+            residual = by_pixel(self.residual)
+        return (
+            *native.views(output, residual),
+            activations.struct(self.activation, self.parameters, output.shape[1]),
+            activations.struct(self.final_activation, self.final_parameters, output.shape[1]),
+        )
+
+    def describe(self) -> list[str]:
+        return [self.activation, "residual" * (self.residual is not None), self.final_activation]
+
+
+class FusedOp(Op):
+    """`pano_kernels::fused_<name>`. A call takes the layer's fields in the order of `names`."""
+
+    def __init__(self, name: str, layer: type[Layer]) -> None:
+        fields = sorted(
+            dataclasses.fields(layer), key=lambda each: "Tensor" not in _SCHEMA_TYPES[each.type]
+        )
+        self.layer, self.names = layer, [each.name for each in fields]
+        declared = [f"{_SCHEMA_TYPES[each.type]} {each.name}" for each in fields]
+        super().__init__(
+            f"fused_{name}",
+            operands=", ".join(each for each in declared if each.startswith("Tensor")),
+            options=", ".join(each for each in declared if not each.startswith("Tensor")),
+            check=self._check_layer,
+            allocate=self._allocate,
+            reference=lambda *given: self.named(*given).result(),
+            kernels={"cpu": self},
+            gemms=self._gemms,
+            differentiable=False,
+        )
+
+    def named(self, *given: Any) -> Any:
+        return self.layer(**dict(zip(self.names, given)))
+
+    def positional(self, **named: Any) -> tuple[Any, ...]:
+        layer = self.layer(**named)
+        return tuple(getattr(layer, name) for name in self.names)
+
+    def forward(self, output: Tensor, *given: Any) -> None:
+        # Capturing keeps packed weights and copies alive until the kernels have run.
+        with (launches := native.Launches()).capture():
+            self.named(*given).launch(output)
+        launches()
+
+    def _gemms(self, *given: Any) -> list[Gemm]:
+        return [(self.named(*given).flops(), [], [])]
+
+    def _check_layer(self, op: str, *given: Any) -> None:
+        x = given[0]
+        dtypes = (torch.float32, torch.float64) if x.is_cpu else tensors.FLOAT_DTYPES
+        tensors.check_tensor(op, "input", x, "B, C, H, W", dtypes=dtypes)
+        tensors.check_filled(op, "input", x)
+        for name, each in zip(self.names, given):
+            if isinstance(each, Tensor) and (each.dtype, each.device) != (x.dtype, x.device):
+                raise TypeError(f"{op}: {name} must have the input's type and device")
+        try:
+            shape = self.named(*given).check()
+            if min(shape[1:]) < 1:
+                raise ValueError(f"the input, {list(x.shape)}, is too small")
+            if max(math.prod(shape[2:]), math.prod(x.shape[2:])) > _MOST_PIXELS:
+                raise ValueError("the limit is 2^30 pixels")
+        except ValueError as error:
+            raise ValueError(f"{op}: {error}") from None
+
+    def _allocate(self, *given: Any) -> tuple[Tensor]:
+        x, shape = given[0], self.named(*given).shape()
+        layout = tensors.memory_format(x) if self.layer.keeps_format else torch.channels_last
+        return (buffers.empty(shape, x.dtype, x.device, layout),)
+
+
+def has_epilogue(op: object) -> bool:
+    return isinstance(op, FusedOp) and issubclass(op.layer, WithEpilogue)
+
+
+def require_shape(name: str, tensor: Tensor | None, shape: Shape) -> None:
+    if tensor is not None and tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} must be {list(shape)}, got {list(tensor.shape)}")
+
+
+def window_size(
+    sides: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape = (1, 1)
+) -> list[int]:
+    """Of the output. `padding` is above, to the left, below and to the right."""
+    if len(padding) != 4 or len(stride) != 2 or len(dilation) != 2 or min(padding) < 0:
+        raise ValueError("stride and dilation need two numbers, and padding four from 0 up")
+    if min(*stride, *dilation, *kernel) < 1:
+        raise ValueError("the kernel's sides, the stride and the dilation must be positive")
+    return [
+        (sides[i] + padding[i] + padding[i + 2] - dilation[i] * (kernel[i] - 1) - 1) // stride[i]
+        + 1
+        for i in range(2)
+    ]
+
+
+def geometry(
+    source: Shape, result: Shape, kernel: Shape = (1, 1), stride: Shape = (1, 1),
+    padding: Shape = (0, 0), dilation: Shape = (1, 1), *, groups: int = 1, offset_groups: int = 1,
+    wrap: bool = False,
+) -> tuple[Any, ...]:  # fmt: skip
+    """DeformGeometry of csrc/common/deform.h."""
+    window = *kernel, *stride, *padding[:2], *dilation
+    return *source, *result[1:], *window, groups, offset_groups, wrap
+
+
+def copy(target: Tensor, source: Tensor) -> Tensor:
+    """Between any two layouts, as a kernel."""
+    plain = native.view(target), None, (0, 0), (0, 0)
+    sizes = geometry(source.shape, source.shape)
+    native.run_on_cpu("affine", (), sizes, native.view(source), (None, None), plain)
+    return target
+
+
+def by_pixel(x: Tensor, even_rows: bool = False) -> Tensor:
+    """The feature map itself if each pixel's channels are adjacent, or else such a copy.
+
+    With `even_rows`, all of an entry's pixels are also evenly spaced.
+    """
+    even = not even_rows or 1 in x.shape[2:] or x.stride(2) == x.shape[3] * x.stride(3)
+    if even and (x.stride(1) == 1 or x.shape[1] == 1):
+        return x
+    return copy(native.keep(buffers.empty(x.shape, x.dtype, x.device, torch.channels_last)), x)

@@ -1,0 +1,153 @@
+"""LayerNorm, 1×1, depthwise and 1×1 convolutions, or some of them, as one op.
+
+It is MobileNet's block, a transformer's feed-forward, and a separable convolution.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from pano_kernels.ops._core import native
+from pano_kernels.ops.fused import activations, packing
+from pano_kernels.ops.fused.activations import ACTIVATIONS
+from pano_kernels.ops.fused.definition import (
+    FusedOp,
+    Shape,
+    WithEpilogue,
+    by_pixel,
+    geometry,
+    require_shape,
+    window_size,
+)
+
+TALLEST_DEPTHWISE = 64  # as in csrc/cpu/gemm/depthwise.h
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Shape, padding: Shape, dilation: Shape,
+    groups: int,
+) -> Tensor:  # fmt: skip
+    """`conv2d` with padding above, to the left, below and to the right."""
+    top, left, bottom, right = padding
+    if (top, left) != (bottom, right):
+        x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+    return F.conv2d(x, weight, bias, stride, (top, left), dilation, groups)
+
+
+@dataclass(kw_only=True)
+class InvertedResidual(WithEpilogue):
+    """Without `project`, the epilogue's activation is the depthwise layer's."""
+
+    epsilon: float = -1.0  # of a LayerNorm without weights, ahead of `expand`; negative for none
+    expand: Tensor | None = None
+    expand_bias: Tensor | None = None
+    expand_activation: str = ""
+    expand_parameters: Tensor | None = None
+    depthwise: Tensor | None = None
+    depthwise_bias: Tensor | None = None
+    depthwise_activation: str = ""
+    depthwise_parameters: Tensor | None = None
+    stride: Shape = (1, 1)
+    padding: Shape = (0, 0, 0, 0)
+    dilation: Shape = (1, 1)
+    project: Tensor | None = None
+    project_bias: Tensor | None = None
+    bf16: bool = False
+
+    @property
+    def _kernel(self) -> Shape:
+        return (1, 1) if self.depthwise is None else self.depthwise.shape[2:]
+
+    def shape(self) -> Shape:
+        batch, channels, *sides = self.input.shape
+        hidden = channels if self.expand is None else len(self.expand)
+        outputs = hidden if self.project is None else len(self.project)
+        plain_window = (*self.stride, *self.dilation) == (1, 1, 1, 1) and not any(self.padding)
+        if (
+            (
+                self.depthwise is None
+                and (self.expand is None or self.project is None or not plain_window)
+            )
+            or (self.expand is None and (self.epsilon >= 0 or self.expand_activation))
+            or ((self.project is None or self.depthwise is None) and self.depthwise_activation)
+            or len(self._kernel) != 2
+            or self._kernel[0] > TALLEST_DEPTHWISE
+        ):
+            raise ValueError("no kernel has this combination of layers")
+        for name, shape in (
+            ("expand", [hidden, channels, 1, 1]),
+            ("depthwise", [hidden, 1, *self._kernel]),
+            ("project", [outputs, hidden, 1, 1]),
+        ):
+            require_shape(name, getattr(self, name), shape)
+            require_shape(f"{name}_bias", getattr(self, f"{name}_bias"), shape[:1])
+        activations.check(self.expand_activation, self.expand_parameters, hidden)
+        activations.check(self.depthwise_activation, self.depthwise_parameters, hidden)
+        return (
+            batch,
+            outputs,
+            *window_size(sides, self._kernel, self.stride, self.padding, self.dilation),
+        )
+
+    def reference(self) -> Tensor:
+        x = self.input
+        if self.epsilon >= 0:
+            x = F.layer_norm(x.movedim(1, 3), x.shape[1:2], eps=self.epsilon).movedim(3, 1)
+        if self.expand is not None:
+            x = F.conv2d(x, self.expand, self.expand_bias)
+            x = ACTIVATIONS[self.expand_activation](x, self.expand_parameters)
+        if self.depthwise is not None:
+            window = self.stride, self.padding, self.dilation
+            x = convolve(x, self.depthwise, self.depthwise_bias, *window, x.shape[1])
+            x = ACTIVATIONS[self.depthwise_activation](x, self.depthwise_parameters)
+        return x if self.project is None else F.conv2d(x, self.project, self.project_bias)
+
+    def flops(self) -> int:
+        x, expand, depthwise, project = (
+            list(each or [0, 0, 1, 1])
+            for each in (self.input, self.expand, self.depthwise, self.project)
+        )
+        sides = window_size(x[2:], depthwise[2:], self.stride, self.padding, self.dilation)
+        later = math.prod(sides) * (math.prod(depthwise) + math.prod(project))
+        return 2 * x[0] * (math.prod(x[2:]) * math.prod(expand) + later)
+
+    def launch(self, output: Tensor) -> None:
+        x = by_pixel(self.input)
+        hidden = x.shape[1] if self.expand is None else len(self.expand)
+        expand, project = (
+            packing.NO_MATRIX
+            if weight is None
+            else packing.once(packing.matrix, weight, bias, self.bf16).struct()
+            for weight, bias in ((self.expand, self.expand_bias), (self.project, self.project_bias))
+        )
+        window = self._kernel, self.stride, self.padding, self.dilation
+        layers = (
+            geometry((len(x), hidden, *x.shape[2:]), output.shape, *window),
+            native.view(x),
+            self.epsilon,
+            expand,
+            activations.struct(self.expand_activation, self.expand_parameters, hidden),
+            packing.depthwise(
+                self.depthwise,
+                self.depthwise_bias,
+                activations.struct(self.depthwise_activation, self.depthwise_parameters, hidden),
+            ),
+            project,
+        )
+        native.run_on_cpu("inverted_residual", (), layers, self.epilogue(output))
+
+    def describe(self) -> list[str]:
+        return [
+            "LayerNorm" * (self.epsilon >= 0),
+            "1×1" * (self.expand is not None),
+            self.expand_activation,
+            "{}×{} depthwise".format(*self._kernel) * (self.depthwise is not None),
+            self.depthwise_activation,
+            "1×1" * (self.project is not None),
+            *super().describe(),
+        ]
+
+
+inverted_residual = FusedOp("inverted_residual", InvertedResidual)
