@@ -100,7 +100,7 @@ class Traced(Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Refusal("uses a tensor in another thread, or after its call has ended")
 
-    def __repr__(self, *_: Any, **__: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({list(self.shape)})"
 
 
