@@ -118,14 +118,13 @@ def true_labels(street):
     return np.array([Image.open(each) for each in (street / "panorama/val/labels").iterdir()])
 
 
-def test_classes_that_the_model_lacks_are_misses(pano, always, street):
-    command = (
-        "evaluate",
-        "--weights",
-        always(["sky", "road"], "road"),
-        "--data",
-        street / "panorama",
-    )
+@pytest.fixture
+def command(always, street):
+    """Scores a model that knows only sky and road, and always says road."""
+    return "evaluate", "--weights", always(["sky", "road"], "road"), "--data", street / "panorama"
+
+
+def test_classes_that_the_model_lacks_are_misses(pano, command, street):
     report, labels = json.loads(pano(*command, "--json")[1]), true_labels(street)
     present = [CLASSES[each] for each in np.unique(labels)]
     assert report["pixel_accuracy"] == pytest.approx(100 * (labels == 0).mean())
@@ -134,15 +133,8 @@ def test_classes_that_the_model_lacks_are_misses(pano, always, street):
     assert f"The model lacks {', '.join(report['lacking'])}." in pano(*command)[1]
 
 
-def test_a_chosen_set_decides_what_is_scored(pano, always, street, tmp_path):
+def test_a_chosen_set_decides_what_is_scored(pano, command, street, tmp_path):
     (tmp_path / "map.yaml").write_text(f"ids: {list(CLASSES)}\nclasses: [building, road]")
-    command = (
-        "evaluate",
-        "--weights",
-        always(["sky", "road"], "road"),
-        "--data",
-        street / "panorama",
-    )
     report = json.loads(pano(*command, "--json", "--class-map", tmp_path / "map.yaml")[1])
     road, building = ((true_labels(street) == CLASSES.index(n)).sum() for n in ("road", "building"))
     assert (list(report["classes"]), report["lacking"]) == (["building", "road"], ["building"])

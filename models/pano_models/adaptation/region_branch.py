@@ -16,7 +16,7 @@ from pano_models.training.method import Method
 _EPS = 1e-5
 
 
-class _Unit(nn.Module):
+class _ConvBnAct(nn.Module):
     """3×3, BatchNorm with a scale of |γ| + ε, and leaky ReLU. It serves only in training."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -45,9 +45,9 @@ class RegionInteraction(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.features, self.final = _Unit(inputs, width), _Unit(2 * width, width)
+        self.features, self.final = _ConvBnAct(inputs, width), _ConvBnAct(2 * width, width)
         self.query, self.value, self.collect, self.interact, self.distribute = (
-            _Unit(width, width) for _ in range(5)
+            _ConvBnAct(width, width) for _ in range(5)
         )
 
     def _one_image(self, query: Tensor, value: Tensor, found: regions.Regions) -> Tensor:
@@ -71,7 +71,7 @@ class RegionInteraction(nn.Module):
 
 def _classifier(inputs: int, outputs: int, deep: bool) -> nn.Module:
     if deep:  # as FANet's are
-        return nn.Sequential(_Unit(inputs, 256), nn.Conv2d(256, outputs, 1, bias=False))
+        return nn.Sequential(_ConvBnAct(inputs, 256), nn.Conv2d(256, outputs, 1, bias=False))
     return nn.Sequential(nn.Dropout(0.1), nn.Conv2d(inputs, outputs, 1))
 
 

@@ -9,13 +9,13 @@ from pano_models.networks.resnet import ResNet
 from pano_models.networks.segmenter import Heads, Segmenter
 
 
-def _unit(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
-    """Even a 1×1 unit pads, so its result grows by a border: the published weights learnt that."""
+def _padded_conv(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
+    """Even a 1×1 one pads, so its result grows by a border: the published weights learnt that."""
     return conv_bn_act(inputs, outputs, kernel, nn.LeakyReLU(inplace=True), padding=1)
 
 
 def _classifier(num_classes: int) -> nn.Sequential:
-    return nn.Sequential(_unit(256, 256, 3), nn.Conv2d(256, num_classes, 1, bias=False))
+    return nn.Sequential(_padded_conv(256, 256, 3), nn.Conv2d(256, num_classes, 1, bias=False))
 
 
 def _joined(coarse: Tensor, fine: Tensor) -> Tensor:
@@ -29,10 +29,12 @@ class FANet(Segmenter):
         self.attention = nn.ModuleList(
             pk.nn.FastAttention(each, averaged=averaged) for each in (64, 128, 256, 512)
         )
-        self.up64, self.up32, self.up16 = (_unit(each, each // 2, 1) for each in (512, 256, 128))
-        self.smooth32, self.smooth8 = _unit(256, 128, 3), _unit(64, 128, 3)
+        self.up64, self.up32, self.up16 = (
+            _padded_conv(each, each // 2, 1) for each in (512, 256, 128)
+        )
+        self.smooth32, self.smooth8 = _padded_conv(256, 128, 3), _padded_conv(64, 128, 3)
         self.classifier = _classifier(num_classes)
-        self.smooth16 = _unit(128, 128, 3) if aux else None
+        self.smooth16 = _padded_conv(128, 128, 3) if aux else None
         self.aux_classifier = _classifier(num_classes) if aux else None
 
     def run(self, x: Tensor, aux: bool) -> Heads:

@@ -53,7 +53,7 @@ class _Position:
         )
 
 
-def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
+def _gram(left: Tensor, right: Tensor, normalise: bool = False) -> Tensor:
     shape, pixels, tensors = (
         (len(left), left.shape[1], right.shape[1]),
         _pixels(left),
@@ -61,15 +61,15 @@ def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
     )
     parts = max(1, min(-(-torch.get_num_threads() // shape[0]), pixels // _FEWEST_PIXELS_A_PART))
     sums = left.new_empty((parts, *shape), dtype=torch.float32)
-    arguments = *native.views(*tensors), left is right and not unit, parts, sums.data_ptr()
-    native.run_on_cpu("gram", [sums], (*shape, pixels, unit), *arguments)
+    arguments = *native.views(*tensors), left is right and not normalise, parts, sums.data_ptr()
+    native.run_on_cpu("gram", [sums], (*shape, pixels, normalise), *arguments)
     return sums
 
 
 def _mix(
     output: Tensor,
     *terms: tuple[Tensor, Tensor],
-    unit: bool = False,
+    normalise: bool = False,
     through: Tensor | None = None,
     bounded: bool = False,
 ) -> None:
@@ -77,7 +77,7 @@ def _mix(
     for matrix, x in terms:
         operands += [matrix if matrix.shape[2] <= _SHALLOW else matrix.contiguous(), x.flatten(2)]
     operands += [None] * (6 - len(operands))
-    sizes = *terms[0][0].shape, _pixels(output), unit
+    sizes = *terms[0][0].shape, _pixels(output), normalise
     native.run_on_cpu("mix", [output], sizes, native.views(*operands))
 
 

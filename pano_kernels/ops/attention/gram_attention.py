@@ -12,10 +12,10 @@ from torch import Tensor
 
 
 class Gram(Protocol):
-    def __call__(self, left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
+    def __call__(self, left: Tensor, right: Tensor, normalise: bool = False) -> Tensor:
         """left · rightᵀ over pixels, as float32 split-K partials [splits, B, left's C, right's C].
 
-        With `unit`, each pixel of `left` is first L2-normalised.
+        With `normalise`, each pixel of `left` is first L2-normalised.
         """
 
 
@@ -24,13 +24,13 @@ class Mix(Protocol):
         self,
         output: Tensor,
         *terms: tuple[Tensor, Tensor],
-        unit: bool = False,
+        normalise: bool = False,
         through: Tensor | None = None,
         bounded: bool = False,
     ) -> None:
         """Fill `output` with the sum of matrix · input at each pixel, over one or two terms.
 
-        With `unit`, each input pixel is first L2-normalised. With `through`, the sum is the
+        With `normalise`, each input pixel is first L2-normalised. With `through`, the sum is the
         gradient of that tensor's normalised pixels, and is backpropagated through the
         normalisation. `bounded` promises that the matrices fit half precision.
         """
@@ -61,10 +61,10 @@ class Fast(NamedTuple):
         self, output: Tensor, context: Tensor, query: Tensor, key: Tensor, value: Tensor,
         averaged: bool,
     ) -> None:  # fmt: skip
-        torch.sum(self.gram(key, value, unit=True), 0, out=context)
+        torch.sum(self.gram(key, value, normalise=True), 0, out=context)
         if averaged:
             context /= key.shape[2] * key.shape[3]
-        self.mix(output, (context.mT, query), unit=True)
+        self.mix(output, (context.mT, query), normalise=True)
 
     def backward(
         self,
@@ -81,10 +81,10 @@ class Fast(NamedTuple):
             self.mix(grad_query, (context, grad_output), through=query)
         if grad_key is None and grad_value is None:
             return
-        grad_context = self.gram(query, grad_output, unit=True).sum(0)
+        grad_context = self.gram(query, grad_output, normalise=True).sum(0)
         if averaged:
             grad_context /= key.shape[2] * key.shape[3]
         if grad_key is not None:
             self.mix(grad_key, (grad_context, value), through=key)
         if grad_value is not None:
-            self.mix(grad_value, (grad_context.mT, key), unit=True)
+            self.mix(grad_value, (grad_context.mT, key), normalise=True)

@@ -84,28 +84,28 @@ class _Position:
                 _write(gradient, slice(None), acc)
 
 
-def _pixels(x: Tensor, unit: bool) -> Tensor:
+def _pixels(x: Tensor, normalise: bool) -> Tensor:
     pixels = _matrices(x, 1)
-    return F.normalize(pixels, dim=1, eps=NORM_EPS) if unit else pixels
+    return F.normalize(pixels, dim=1, eps=NORM_EPS) if normalise else pixels
 
 
-def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
+def _gram(left: Tensor, right: Tensor, normalise: bool = False) -> Tensor:
     with tensors.without_autocast(left):
-        return (_pixels(left, unit) @ _pixels(right, False).mT)[None]
+        return (_pixels(left, normalise) @ _pixels(right, False).mT)[None]
 
 
 def _mix(
     output: Tensor,
     *terms: tuple[Tensor, Tensor],
-    unit: bool = False,
+    normalise: bool = False,
     through: Tensor | None = None,
     bounded: bool = False,
 ) -> None:
     (matrix, x), *others = terms
     with tensors.without_autocast(output):
-        acc = matrix @ _pixels(x, unit)
+        acc = matrix @ _pixels(x, normalise)
     for matrix, x in others:
-        acc.baddbmm_(matrix, _pixels(x, unit))
+        acc.baddbmm_(matrix, _pixels(x, normalise))
     if through is not None:
         pixels = _pixels(through, False)
         norm = torch.linalg.vector_norm(pixels, dim=1, keepdim=True)

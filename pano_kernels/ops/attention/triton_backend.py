@@ -137,13 +137,13 @@ class _Position:
             _score_gradients(outer, (key, value, None), (logsumexp, delta), by_queries, scale)
 
 
-def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
-    symmetric = left is right and not unit
+def _gram(left: Tensor, right: Tensor, normalise: bool = False) -> Tensor:
+    symmetric = left is right and not normalise
     left, right = left.flatten(2), right.flatten(2)
     (batch, rows, pixels), columns = left.shape, right.shape[1]
     splits = _split_count(batch * cdiv(rows, _LARGE_TILE) * cdiv(columns, _LARGE_TILE), left)
     partials = left.new_empty((splits, batch, rows, columns), dtype=torch.float32)
-    layer = GemmLayer(rows, columns, unit, symmetric, *_traits(left, right, partials[0]))
+    layer = GemmLayer(rows, columns, normalise, symmetric, *_traits(left, right, partials[0]))
     triton_tuning.gram(
         (left, right, partials), (*strides(left, right), batch, splits, pixels), layer
     )
@@ -153,7 +153,7 @@ def _gram(left: Tensor, right: Tensor, unit: bool = False) -> Tensor:
 def _mix(
     output: Tensor,
     *terms: tuple[Tensor, Tensor],
-    unit: bool = False,
+    normalise: bool = False,
     through: Tensor | None = None,
     bounded: bool = False,
 ) -> None:
@@ -161,7 +161,7 @@ def _mix(
     for matrix, x in terms:
         tensors += [(matrix.to(x.dtype) if bounded else matrix).mT, x.flatten(2)]
     batch, rows, pixels = tensors[0].shape
-    layer = GemmLayer(rows, tensors[2].shape[1], unit, False, *_traits(*tensors))
+    layer = GemmLayer(rows, tensors[2].shape[1], normalise, False, *_traits(*tensors))
     absent = [None] * (5 - len(tensors))
     operands = *tensors, *absent, None if through is None else through.flatten(2)
     triton_tuning.mix(operands, (*strides(*operands), batch, pixels), layer)

@@ -58,7 +58,7 @@ def gram(
         right_tile = load_tile(
             right, right_strides, start, pixels, column, LAYER.columns, PIXELS, COLUMNS, LAYER
         )
-        if LAYER.unit:
+        if LAYER.normalise:
             norms = _norms(left_tile, left, left_strides, start, pixels, LAYER.rows, LAYER)
             left_tile = (left_tile.to(tl.float32) * _inverse(norms)).to(right_tile.dtype)
         acc = mma(tl.trans(left_tile), right_tile, acc, LAYER.tf32)
@@ -88,11 +88,11 @@ def _add_term(
             matrix, matrix_strides, row, LAYER.rows, first, LAYER.columns, acc.shape[1], STEP,
             LAYER,
         )  # fmt: skip
-        if LAYER.unit:
+        if LAYER.normalise:
             squares += tl.sum(block.to(tl.float32) * block.to(tl.float32), 1)
         # With a half-precision input, TF32 keeps its accuracy and the matrix's range.
         acc = mma(block.to(weights.dtype), tl.trans(weights), acc, LAYER.tf32 or LAYER.half)
-    if LAYER.unit:
+    if LAYER.normalise:
         acc *= _inverse(tl.sqrt(squares))[:, None]
     return acc
 

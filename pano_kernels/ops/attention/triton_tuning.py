@@ -27,7 +27,7 @@ class GemmLayer(NamedTuple):
 
     rows: int
     columns: int
-    unit: bool
+    normalise: bool
     symmetric: bool
     planar: bool
     half: bool
