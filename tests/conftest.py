@@ -16,6 +16,7 @@ import pano_kernels as pk
 from pano_kernels.ops._core import native
 
 TARGETS = ("reference", "cpu-baseline", "cpu-avx2", "cpu-avx512", "cuda", "triton")
+_LACKS_COMPILER_STACK = torch.__version__ < "2.10" and sys.version_info >= (3, 14)
 
 
 class Backend(NamedTuple):
@@ -44,6 +45,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("compiler_stack") and _LACKS_COMPILER_STACK:
+            reason = "on Python 3.14, torch 2.9 has no Dynamo or opcheck, and pickles no fx graph"
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def _target(item):

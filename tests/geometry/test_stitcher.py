@@ -221,10 +221,14 @@ def test_it_behaves_as_a_module():
     expected = stitcher(frames)
     assert not stitcher.state_dict()
     assert torch.equal(copy.deepcopy(stitcher).bfloat16()(frames), expected)
-    assert torch.equal(
-        torch.compile(stitcher, backend="aot_eager", fullgraph=True)(frames), expected
-    )
     assert torch.equal(torch.export.export(stitcher, (frames,)).module()(frames), expected)
+
+
+@pytest.mark.compiler_stack
+def test_it_compiles():
+    stitcher, frames = Stitcher(RING, CYLINDER), [painted(each) for each in RING.cameras]
+    compiled = torch.compile(stitcher, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(frames), stitcher(frames))
 
 
 @pytest.mark.parametrize(

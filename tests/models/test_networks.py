@@ -48,10 +48,15 @@ def test_loss_is_cross_entropy_and_reaches_every_parameter(model):
     assert [name for name, each in model.named_parameters() if each.grad is None] == []
 
 
-def test_compiled_and_exported_forms_agree(model, no_grad):
+@pytest.mark.compiler_stack
+def test_the_compiled_form_agrees(model, no_grad):
     x = torch.randn(1, 3, 40, 56)
     torch.compiler.reset()
     assert_agrees(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+
+
+def test_the_exported_form_agrees(model, no_grad):
+    x = torch.randn(1, 3, 40, 56)
     assert_agrees(torch.export.export(model, (x,)).module()(x), model(x))
 
 

@@ -84,8 +84,11 @@ def test_torchs_own_onnx_export(model, free):
     assert "GridSample" not in {node.op_type for node in proto.graph.node}
 
 
-def test_fx_traces_through(model):
-    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))
+@pytest.mark.parametrize("pickled", [False, pytest.param(True, marks=pytest.mark.compiler_stack)])
+def test_fx_traces_through(model, pickled):
+    traced = torch.fx.symbolic_trace(model)
+    if pickled:
+        traced = pickle.loads(pickle.dumps(traced))
     x = torch.randn(2, 3, *((12, 16) if isinstance(model[1], Stitching) else (9, 31)))
     assert torch.equal(traced(x), model(x))
 

@@ -74,6 +74,7 @@ def test_backward_keeps_the_backend_of_its_forward(inside, after, expected, kern
     assert kernel_calls == expected
 
 
+@pytest.mark.compiler_stack
 def test_compiled_code_follows_the_block(kernel_calls):
     function, x = (
         torch.compile(pk.channel_attention, backend="aot_eager", fullgraph=True),
@@ -198,9 +199,15 @@ def pretend_gpu(monkeypatch, chip, probe_error):
     [((6, 1), "cuda"), ((7, 5), "cuda"), ((8, 0), "triton"), ((9, 0), "triton")],
 )
 def test_order_on_a_gpu(monkeypatch, chip, expected):
-    pytest.importorskip("triton")
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.6.0")
     pretend_gpu(monkeypatch, chip, None)
     assert backends.choose("op", ("cpu", "cuda", "triton"), "auto", GPU, torch.float32) == expected
+
+
+def test_an_old_triton_leaves_the_gpu_to_cuda(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.5.0")
+    pretend_gpu(monkeypatch, (9, 0), None)
+    assert backends.choose("op", ("cuda", "triton"), "auto", GPU, torch.float32) == "cuda"
 
 
 def test_gpu_that_the_build_missed_gets_one_warning(monkeypatch):

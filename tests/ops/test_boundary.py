@@ -52,6 +52,7 @@ def test_the_first_of_equal_samples_takes_the_gradient(backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+@pytest.mark.compiler_stack
 def test_opcheck(backend):
     boundary = probabilities(2, 3, 4).to(backend.device).requires_grad_()
     torch.library.opcheck(

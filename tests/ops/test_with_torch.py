@@ -52,6 +52,7 @@ def opcheck(op, arguments):
 @tiny
 @kernels
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.compiler_stack
 def test_opcheck(backend, case, layout):
     operands = {name: compare.LAYOUTS[layout](each) for name, each in case.on(backend).items()}
     with Calls() as calls:
@@ -140,6 +141,7 @@ def test_autocast(backend, case):
 
 @tiny
 @kernels
+@pytest.mark.compiler_stack
 def test_compiled_once_for_all_sizes(backend, case):
     case.on(backend)
     torch.compiler.reset()
@@ -153,6 +155,7 @@ def test_compiled_once_for_all_sizes(backend, case):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+@pytest.mark.compiler_stack
 def test_inductor(backend):
     if backend.emulated:
         pytest.skip("the shim runs under sanitizers, which a compiler should not")
@@ -183,7 +186,7 @@ class Holding(torch.nn.Module):
 
 
 @tiny
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.compiler_stack)])
 def test_export_keeps_the_op_and_its_gradients(case, strict):
     program = torch.export.export(Holding(case.traceable("cpu")), (case.operands(),), strict=strict)
     assert f"torch.ops.pano_kernels.{case.op}" in program.graph_module.code
@@ -194,6 +197,7 @@ def test_export_keeps_the_op_and_its_gradients(case, strict):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
+@pytest.mark.compiler_stack
 def test_argmax_passes_opcheck(backend):
     logits = torch.randn(2, 3, 4, 5, device=backend.device)
     opcheck(torch.ops.pano_kernels.upsample_argmax.default, (logits, [7, 9], False, backend.name))
