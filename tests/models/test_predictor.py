@@ -189,12 +189,27 @@ def test_a_pipeline_that_was_exported_from_python(tmp_path):
         (FRAME[None], "one frame at a time"),
         (FRAME[:0], r"\[0, 64, 3\]"),
         (None, "NumPy array or a tensor, got NoneType"),
+        (Image.fromarray(FRAME), "got Image; convert it with np.asarray"),
         ([FRAME, FRAME], "there is no rig"),
     ],
 )
 def test_bad_frames(frame, message, brightest):
     with pytest.raises((TypeError, ValueError), match=message):
         brightest(frame)
+
+
+@pytest.mark.parametrize(
+    ("frames", "message"),
+    [("drive.mp4", "a path"), (FRAMES, "a dict"), (FRAME, r"one array of shape \[48, 64, 3\]")],
+)
+def test_what_is_no_stream_is_refused_at_once(frames, message, brightest):
+    with pytest.raises(TypeError, match=f"iterable of frames, got {message}"):
+        brightest.stream(frames)
+
+
+def test_a_batch_is_a_stream(brightest):
+    labels = brightest.stream(np.stack([solid(2, (4, 6)), solid(0, (4, 6))]))
+    assert [np.unique(each).tolist() for each in labels] == [[2], [0]]
 
 
 def test_bad_frames_of_a_rig():

@@ -1,6 +1,7 @@
 """Checks a caller's frames, and copies them to the device."""
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,10 @@ def _remedy(shape: tuple[int, ...]) -> str:
 
 def _checked(frame: Any, name: str) -> Frame:
     if not isinstance(frame, np.ndarray | Tensor):
-        raise TypeError(f"{name} must be a NumPy array or a tensor, got {type(frame).__name__}")
+        remedy = "; convert it with np.asarray" if hasattr(frame, "__array_interface__") else ""
+        raise TypeError(
+            f"{name} must be a NumPy array or a tensor, got {type(frame).__name__}{remedy}"
+        )
     if (dtype := str(frame.dtype).removeprefix("torch.")) != "uint8":
         raise TypeError(f"{name} must be uint8, from 0 to 255 and not normalised, got {dtype}")
     shape = tuple(frame.shape)
@@ -55,6 +59,19 @@ def in_order(frames: Any, cameras: Sequence[str]) -> list[Frame]:
     if len(frames) != len(cameras):
         raise ValueError(f"{wanted}, as a list or a dict; got {len(frames)}")
     return [_checked(frame, f"the frame of {name}") for frame, name in zip(frames, cameras)]
+
+
+def check_stream(frames: Any) -> None:
+    """Refuses what would iterate as characters, camera names or rows of pixels."""
+    if isinstance(frames, str | os.PathLike):
+        fault = "a path; decode the file, or give it to pano segment"
+    elif isinstance(frames, Mapping):
+        fault = "a dict; give a dict for each instant, or zip the cameras' streams"
+    elif isinstance(frames, np.ndarray | Tensor) and frames.ndim < 4:
+        fault = f"one array of shape {list(frames.shape)}; for one frame, call the Predictor"
+    else:
+        return
+    raise TypeError(f"stream takes an iterable of frames, got {fault}")
 
 
 class Uploader:

@@ -15,7 +15,7 @@ from pano_models.errors import OptionError
 from pano_models.io.overlap import prefetch
 from pano_models.pipeline import devices, models
 from pano_models.pipeline.exported import Exported
-from pano_models.pipeline.frames import Frames, Uploader, adopt, in_order
+from pano_models.pipeline.frames import Frames, Uploader, adopt, check_stream, in_order
 from pano_models.pipeline.labeller import Labeller, Prediction, check_unnormalised
 from pano_models.pipeline.options import MAX_NETWORK_PIXELS, Precision, RigOptions
 from pano_models.pipeline.stitching import Stitching
@@ -123,6 +123,7 @@ class Predictor:
 
     def stream(self, frames: Iterable[Frames]) -> Generator[Any]:
         """The same for each item, in order. A thread fetches and copies one item ahead."""
+        check_stream(frames)
         return self._stream(iter(frames))
 
     def _stream(self, source: Iterator[Frames]) -> Generator[Any]:
