@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -223,7 +222,7 @@ def test_two_processes_share_gradients_prototypes_and_scores(street, tmp_path):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run(
         [*command, tmp_path / "script.py", street, tmp_path],
         env=environment,
