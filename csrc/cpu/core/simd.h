@@ -380,13 +380,24 @@ PANO_INLINE Vec reciprocal(Vec values) {
 }
 
 // NaN stays NaN.
-PANO_INLINE Vec clamp(Vec values, Vec low, Vec high) {
+PANO_INLINE Vec at_least_or_nan(Vec low, Vec values) {
 #if defined(__AVX512F__)
-  return _mm512_min_ps(high, _mm512_max_ps(low, values));
+  return _mm512_max_ps(low, values);
 #elif defined(__AVX2__)
-  return _mm256_min_ps(high, _mm256_max_ps(low, values));
+  return _mm256_max_ps(low, values);
 #else
-  values = values < low ? low : values;
+  return values < low ? low : values;
+#endif
+}
+
+// The same.
+PANO_INLINE Vec clamp(Vec values, Vec low, Vec high) {
+  values = at_least_or_nan(low, values);
+#if defined(__AVX512F__)
+  return _mm512_min_ps(high, values);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(high, values);
+#else
   return values > high ? high : values;
 #endif
 }

@@ -6,7 +6,7 @@
 
 namespace pano::cpu::PANO_ISA {
 
-PANO_INLINE Vec relu(Vec x) { return x < 0.0f ? Vec{} : x; }
+PANO_INLINE Vec relu(Vec x) { return at_least_or_nan(Vec{}, x); }
 
 PANO_INLINE Vec hardsigmoid(Vec x) { return clamp(x * (1 / 6.0f) + 0.5f, Vec{}, splat(1)); }
 

@@ -8,6 +8,7 @@
 namespace pano::cpu::PANO_ISA {
 
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kPanel = kTileVectors * kLanes;
+constexpr int kNarrowestPanel = 16;  // of packed weights, as in ops/fused/packing.py
 
 // A right operand. Each run of kPanel columns starts `panel` floats after the last.
 struct Panels {
@@ -15,26 +16,33 @@ struct Panels {
   Index row, panel = kPanel;
 };
 
-// A packed right operand is a layer's weights. A kBf16 one has two bfloat16 in each float, as the
-// left then does.
-enum Operands { kPlain, kPacked, kBf16, kPackedBf16 };
+// With kBf16, each float of both operands holds the bfloat16 of two depths.
+enum Operands { kPlain, kBf16 };
 
-struct Packed {
-  const float* bias;  // or null
-  uintptr_t ahead;    // memory to fetch meanwhile, `ahead_step` bytes for each step in depth
+using MicroKernel = void (*)(Block result, Block left, Panels right, int depth, bool accumulate);
+
+// All the rows of one panel of packed weights. The left operand's rows are contiguous.
+struct PanelTask {
+  Block result, left;
+  Panels right;
+  int rows, depth;
+  bool accumulate;
+  const float *bias, *bounds;  // Either may be null. The results are clamped to the two bounds.
+  uintptr_t ahead;             // weights to fetch meanwhile, `ahead_step` bytes for each depth
   int ahead_step;
+  Prefetcher* prefetcher;
+  int lines;  // that it fetches for each tile
 };
 
-using MicroKernel = void (*)(Block result, Block left, Panels right, int depth, bool accumulate,
-                             Packed);
 struct MicroKernels {
-  MicroKernel of[kTileRows][kTileVectors];
+  MicroKernel tiles[kTileRows][kTileVectors];
+  void (*panels[kTileVectors])(const PanelTask&);
 };
-extern const MicroKernels kMicroKernels[kHasBf16 ? 4 : 2];
+extern const MicroKernels kMicroKernels[kHasBf16 ? 2 : 1];
 
 // For a tile of up to so many rows and vectors.
 PANO_INLINE MicroKernel micro_kernel(Operands kind, int rows, int vectors) {
-  return kMicroKernels[kind].of[std::min(rows, kTileRows) - 1][std::min(vectors, kTileVectors) - 1];
+  return kMicroKernels[kind].tiles[std::min(rows, kTileRows) - 1][std::min(vectors, kTileVectors) - 1];
 }
 
 // Rounds [rows, columns] to bfloat16 in place, pairing each row with the next.
@@ -71,7 +79,7 @@ void gemm(Block result, Block left, Panels right, int rows, int columns, int dep
     for (int i = 0; i < rows; i += kTileRows) {
       if (lines) prefetcher->advance(lines);
       micro_kernel(Kind, rows - i, vectors)(result.from(i, j), left.from(i, 0), right, depth,
-                                            accumulate, {});
+                                            accumulate);
     }
   }
 }

@@ -6,70 +6,110 @@ namespace pano::cpu::PANO_ISA {
 namespace {
 
 template <Operands Kind, int Rows, int Vectors>
-void tile(Block result, Block left, Panels right, int depth, bool accumulate, Packed packed) {
-  // A narrow tile has too few accumulators to hide an FMA's latency, so odd steps get their own.
-  constexpr int kSets = Vectors == 1 ? 2 : 1;
-  Vec sums[kSets][Rows][Vectors] = {};
-  if (accumulate || packed.bias) {
-#pragma GCC unroll 6
-    for (int i = 0; i < Rows; ++i) {
-      const float* start = accumulate ? result.data + i * result.row : packed.bias;
-#pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) sums[0][i][j] = load(start + j * kLanes);
-    }
+class Tile {
+ public:
+  PANO_INLINE void start(Block values) {
+    for_each([&](int i, int j) { sums_[0][i][j] = load(values.data + i * values.row + j * kLanes); });
   }
-  const auto step = [&](Vec(&set)[Rows][Vectors]) __attribute__((always_inline)) {
-    Vec vectors[Vectors];
+
+  // each_pair() is called for every second depth.
+  template <class EachPair>
+  PANO_INLINE void multiply(Block left, Panels right, int depth, EachPair each_pair) {
+    const auto step = [&](Vec (&set)[Rows][Vectors]) __attribute__((always_inline)) {
+      Vec vectors[Vectors];
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) vectors[j] = load(right.data + j * kLanes);
-#pragma GCC unroll 6
-    for (int i = 0; i < Rows; ++i) {
-      const float* element = left.data + i * left.row;
-#pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) {
-        if constexpr (Kind & kBf16) {
+      for (int j = 0; j < Vectors; ++j) vectors[j] = load(right.data + j * kLanes);
+      for_each([&](int i, int j) {
+        const float* element = left.data + i * left.row;
+        if constexpr (Kind == kBf16) {
           set[i][j] = dot_bf16(set[i][j], Vec(BitsVec{} + load<uint32_t>(element)), vectors[j]);
         } else {
           set[i][j] += *element * vectors[j];
         }
-      }
-    }
-    left.data += Kind & kPacked ? 1 : left.column, right.data += right.row;
-  };
-  for (; depth >= 2; depth -= 2) {
-    if constexpr (Kind & kPacked) {
-      for (int k = 0; k < (Vectors > 1 ? 2 : 1); ++k)
-        __builtin_prefetch(reinterpret_cast<const void*>(packed.ahead + k * packed.ahead_step), 0,
-                           2);
-      packed.ahead += 2 * packed.ahead_step;
-    }
-    step(sums[0]), step(sums[kSets - 1]);
+      });
+      left.data += left.column, right.data += right.row;
+    };
+    for (; depth >= 2; depth -= 2) each_pair(), step(sums_[0]), step(sums_[kSets - 1]);
+    if (depth) step(sums_[0]);
+    if constexpr (kSets == 2) for_each([&](int i, int j) { sums_[0][i][j] += sums_[1][i][j]; });
   }
-  if (depth) step(sums[0]);
+
+  PANO_INLINE void clamp_to(const float* bounds) {
+    const Vec low = splat(bounds[0]), high = splat(bounds[1]);
+    for_each([&](int i, int j) { sums_[0][i][j] = clamp(sums_[0][i][j], low, high); });
+  }
+
+  PANO_INLINE void write(Block result) {
+    for_each([&](int i, int j) { store(result.data + i * result.row + j * kLanes, sums_[0][i][j]); });
+  }
+
+ private:
+  // A narrow tile has too few accumulators to hide an FMA's latency, so odd steps get their own.
+  static constexpr int kSets = Vectors == 1 ? 2 : 1;
+
+  template <class Visit>
+  static PANO_INLINE void for_each(Visit visit) {
 #pragma GCC unroll 6
-  for (int i = 0; i < Rows; ++i) {
+    for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) {
-      store(result.data + i * result.row + j * kLanes,
-            kSets == 2 ? sums[0][i][j] + sums[kSets - 1][i][j] : sums[0][i][j]);
+      for (int j = 0; j < Vectors; ++j) visit(i, j);
     }
+  }
+
+  Vec sums_[kSets][Rows][Vectors] = {};
+};
+
+template <Operands Kind, int Rows, int Vectors>
+__attribute__((flatten)) void tile(Block result, Block left, Panels right, int depth, bool accumulate) {
+  Tile<Kind, Rows, Vectors> sums;
+  if (accumulate) sums.start(result);
+  sums.multiply(left, right, depth, [] {});
+  sums.write(result);
+}
+
+// From row `first` on, in tiles of `Rows` and then in smaller ones.
+template <Operands Kind, int Rows, int Vectors>
+__attribute__((flatten)) void panel_from(const PanelTask& task, int first, uintptr_t ahead) {
+  const Panels right = {task.right.data, kPanel <= kNarrowestPanel ? kNarrowestPanel : task.right.row};
+  const int step = task.ahead_step;
+  // Eight rows are better done as two fours, than as six and two.
+  const auto fits = [&] { return task.rows - first >= Rows && (Rows < 5 || task.rows - first != 8); };
+  for (; fits(); first += Rows) {
+    if (task.lines) task.prefetcher->advance(task.lines);
+    const Block result = task.result.from(first, 0);
+    Tile<Kind, Rows, Vectors> sums;
+    if (task.accumulate || task.bias) sums.start(task.accumulate ? result : Block{const_cast<float*>(task.bias), 0, 1});
+    sums.multiply({task.left.at(first, 0), task.left.row, 1}, right, task.depth, [&] {
+      for (int k = 0; k < (Vectors > 2 ? 2 : 1); ++k)
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * step), 0, 2);
+      ahead += 2 * step;
+    });
+    if (task.bounds) sums.clamp_to(task.bounds);
+    sums.write(result);
+  }
+  if constexpr (Rows > 1) {
+    if (first < task.rows) panel_from<Kind, Rows - 1, Vectors>(task, first, ahead);
   }
 }
 
-template <Operands Kind, int... Size>
-constexpr MicroKernels tiles(std::integer_sequence<int, Size...>) {
-  return {{tile<Kind, Size / kTileVectors + 1, Size % kTileVectors + 1>...}};
+template <Operands Kind, int Vectors>
+void panel(const PanelTask& task) {
+  panel_from<Kind, kTileRows, Vectors>(task, 0, task.ahead);
+}
+
+template <Operands Kind, int... Size, int... Width>
+constexpr MicroKernels kernels_of(std::integer_sequence<int, Size...>, std::integer_sequence<int, Width...>) {
+  return {{tile<Kind, Size / kTileVectors + 1, Size % kTileVectors + 1>...}, {panel<Kind, Width + 1>...}};
 }
 constexpr auto kSizes = std::make_integer_sequence<int, kTileRows * kTileVectors>();
+constexpr auto kWidths = std::make_integer_sequence<int, kTileVectors>();
 
 }  // namespace
 
-extern const MicroKernels kMicroKernels[kHasBf16 ? 4 : 2] = {
-    tiles<kPlain>(kSizes),
-    tiles<kPacked>(kSizes),
+extern const MicroKernels kMicroKernels[kHasBf16 ? 2 : 1] = {
+    kernels_of<kPlain>(kSizes, kWidths),
 #ifdef __AVX512F__
-    tiles<kBf16>(kSizes),
-    tiles<kPackedBf16>(kSizes),
+    kernels_of<kBf16>(kSizes, kWidths),
 #endif
 };
 

@@ -6,7 +6,9 @@
 
 namespace pano::cpu::PANO_ISA {
 
-constexpr int kPackedPanel = 64;  // as in ops/fused/packing.py
+constexpr int kPackedPanel = 64;  // The widest, at whose multiples outputs are cut.
+// Narrow panels stay in the L1 cache at a greater depth, and need fewer rows to pay for that.
+constexpr int kNarrowness = kPanel < kPackedPanel ? 2 : 1, kLongestChunk = 192 * kNarrowness;
 
 // Multiplies up to `most_rows` pixels by packed weights, a chunk of the depth at a time.
 class PackedGemm {
@@ -25,20 +27,22 @@ class PackedGemm {
 
   // fill(left, depths) gives a chunk of the pixels, in `left` or wherever they lie, or a null block
   // for one that is all padding. It may add to the prefetcher. Components lie `most_rows` rows
-  // apart. Winograd's components get no bias.
+  // apart. Winograd's components get no bias. The sums are clamped to any `bounds`.
   template <class Fill>
-  void run(Block sums, int rows, Range outputs, Fill fill, int group = 0) const {
+  void run(Block sums, int rows, Range outputs, Fill fill, int group = 0,
+           const float* bounds = nullptr) const {
     bool started = false;
     for (int k = 0; k < matrix_.depth; k += chunk_) {
       Range depths = {k, std::min(chunk_, matrix_.depth - k)};
       prefetcher_->clear();
       Block left = fill(left_, depths);
       if (!left.data) {
-        if (started || depths.end() < matrix_.depth) continue;
+        if ((started && !bounds) || depths.end() < matrix_.depth) continue;
         left = left_, depths.count = 0;
       }
       if (matrix_.bf16) round_columns_to_bf16(left_, left, rows, depths.count), left = left_;
-      run_chunk(sums, left, rows, outputs, depths, group, std::exchange(started, true));
+      run_chunk(sums, left, rows, outputs, depths, group, std::exchange(started, true),
+                k + chunk_ < matrix_.depth ? nullptr : bounds);
     }
   }
 
@@ -52,41 +56,39 @@ class PackedGemm {
 
   // Of a panel's first output.
   const float* weights(Index group, int output, int component, int depth) const {
-    const Index panel = group * blocks_of(matrix_.outputs, kPackedPanel) + output / kPackedPanel;
+    const Index panel = group * blocks_of(matrix_.outputs, matrix_.panel_width) + output / matrix_.panel_width;
     const Index row =
         (panel * matrix_.components + component) * words(matrix_.depth) + words(depth);
     return matrix_.weights + row * matrix_.panel_width;
   }
 
   void run_chunk(Block sums, Block left, int rows, Range outputs, Range depths, int group,
-                 bool accumulate) const {
-    const int depth = words(depths.count), width = matrix_.panel_width;
+                 bool accumulate, const float* bounds) const {
+    const int width = matrix_.panel_width, components = matrix_.components;
     const int tiles = blocks_of(rows, kTileRows) * blocks_of(width, kPanel);
-    const int lines =
-        prefetcher_->share(matrix_.components * blocks_of(outputs.count, kPackedPanel) * tiles);
-    const Operands kind = matrix_.bf16 ? kPackedBf16 : kPacked;
-    const float* const biases = matrix_.components == 1 ? bias(group) : nullptr;
-    for (int m = 0; m < matrix_.components; ++m) {
-      for (int first = outputs.first; first < outputs.end(); first += kPackedPanel) {
-        // Each tile fetches its share of the panel that comes next.
-        const float* next =
-            first + kPackedPanel < outputs.end()
-                ? weights(group, first + kPackedPanel, m, depths.first)
-            : m + 1 < matrix_.components   ? weights(group, outputs.first, m + 1, depths.first)
+    const float* const biases = components == 1 ? bias(group) : nullptr;
+    const auto& panels = kMicroKernels[matrix_.bf16 ? kBf16 : kPlain].panels;
+    PanelTask task = {};
+    task.rows = rows, task.depth = words(depths.count), task.accumulate = accumulate;
+    task.bounds = bounds, task.prefetcher = prefetcher_;
+    task.lines = prefetcher_->share(components * blocks_of(outputs.count, width) * tiles);
+    // Each tile fetches its share of the panel that comes next.
+    task.ahead_step = std::min<int>(64, blocks_of(width * sizeof(float), tiles));
+    const Index next_panel = Index(components) * words(matrix_.depth) * width;
+    for (int m = 0; m < components; ++m) {
+      task.left = left.from(m * room_, 0);
+      const float* panel = weights(group, outputs.first, m, depths.first);
+      for (int first = outputs.first; first < outputs.end(); first += width, panel += next_panel) {
+        const float* next = first + width < outputs.end() ? panel + next_panel
+            : m + 1 < components   ? weights(group, outputs.first, m + 1, depths.first)
             : depths.end() < matrix_.depth ? weights(group, outputs.first, 0, depths.end())
                                            : weights(group, first, m, depths.end());
-        Packed packed = {nullptr, reinterpret_cast<uintptr_t>(next),
-                         std::min<int>(64, blocks_of(width * sizeof(float), tiles))};
-        const int columns = std::min(kPackedPanel, outputs.end() - first);
+        task.ahead = reinterpret_cast<uintptr_t>(next);
+        const int columns = std::min(width, outputs.end() - first);
         for (int j = 0; j < columns; j += kPanel) {
-          packed.bias = biases ? biases + first + j : nullptr;
-          const Panels right = {weights(group, first, m, depths.first) + j, width};
-          for (int i = 0; i < rows; i += kTileRows, packed.ahead += depth * packed.ahead_step) {
-            if (lines) prefetcher_->advance(lines);
-            micro_kernel(kind, rows - i, blocks_of(columns - j, kLanes))(
-                sums.from(m * room_ + i, first - outputs.first + j), left.from(m * room_ + i, 0),
-                right, depth, accumulate, packed);
-          }
+          task.result = sums.from(m * room_, first - outputs.first + j);
+          task.right = {panel + j, width}, task.bias = biases ? biases + first + j : nullptr;
+          panels[std::min(kTileVectors, blocks_of(columns - j, kLanes)) - 1](task);
         }
       }
     }

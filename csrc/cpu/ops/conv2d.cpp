@@ -29,8 +29,8 @@ struct Plan : Convolution {
     workers = workers_for(2.0 * (g.batch * count + 8) * depth * (weights.outputs + 32), threads);
     // Weights that stay in the cache allow small tiles, which do too.
     const bool light = depth * weights.outputs <= 1 << 16;
-    const int most_cells = (algorithm ? 96 : 192) / (light ? 2 : 1);
-    output_blocks = blocks_of(weights.outputs, algorithm ? 128 : 256);
+    const int most_cells = (algorithm ? TUNE(12, 96) : 192) / (light ? 2 : algorithm ? 1 : kNarrowness);
+    output_blocks = blocks_of(weights.outputs, algorithm ? TUNE(14, 128) : 256 * kNarrowness);
     tiles = blocks_of(count, most_cells);
     while (g.batch * tiles * blocks() % workers && g.batch * tiles * blocks() < 16 * workers) {
       output_blocks < weights.outputs / kPackedPanel ? ++output_blocks : ++tiles;
@@ -68,11 +68,11 @@ class Worker {
       : plan_(plan),
         g_(plan.geometry),
         epilogue_(epilogue),
-        gemm_(plan.weights, plan.tile_cells, plan.algorithm ? 96 : 192, arena),
+        gemm_(plan.weights, plan.tile_cells, plan.algorithm ? TUNE(10, 96) : kLongestChunk, arena),
         sums_(
             take_sums(arena, Index(plan.weights.components) * plan.tile_cells,
                       blocks_of(blocks_of(plan.weights.outputs, kPackedPanel), plan.output_blocks) *
-                          plan.weights.panel_width)) {}
+                          std::min(kPackedPanel, plan.weights.outputs))) {}
 
   void run(Index tile, int block, Index next_tile) const {
     const int group = block / plan_.output_blocks;

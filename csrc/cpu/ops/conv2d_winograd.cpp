@@ -35,7 +35,7 @@ class Worker {
         bias_(convolution.weights.bias),
         down_(winograd_cells(g_.out_height, g_.dilation_h)),
         across_(winograd_cells(g_.out_width, g_.dilation_w)),
-        gemm_(without_bias(convolution.weights), 0, 192, arena),
+        gemm_(without_bias(convolution.weights), 0, kLongestChunk, arena),
         zeros_(arena.take(g_.channels)),
         results_(take_sums(arena, 16, g_.out_channels)) {
     if (zeros_) std::fill_n(zeros_, g_.channels, 0.0f);

@@ -36,7 +36,7 @@ def once[T](pack: Callable[..., T], first: Any, *others: Any) -> T:
     tensors = [each for each in others if isinstance(each, Tensor)]
     if not all(id(each) in _packed for each in (first, *tensors)):
         return native.keep(pack(first, *others))
-    key = pack, *(id(each) if isinstance(each, Tensor) else each for each in others)
+    key = pack, native.instruction_set(), *(id(each) if isinstance(each, Tensor) else each for each in others)
     if key not in (known := _packed[id(first)]):
         # Holding the other tensors keeps their ids from being used again.
         known.setdefault(key, (pack(first, *others), tensors))
@@ -77,6 +77,11 @@ class Matrix(NamedTuple):
         return *addresses, self.depth, self.outputs, width, components, bf16
 
 
+def _panel_width() -> int:
+    """That of a register tile, so that a panel is dense in the L1 cache."""
+    return PANEL if native.instruction_set() == "avx512" else VECTOR
+
+
 def merged_groups(outputs: int, groups: int) -> int:
     """How many are left once narrow ones are joined, with zeros between, to fill a vector."""
     fewer = (n for n in range(groups, 0, -1) if groups % n == 0 and outputs // n >= VECTOR)
@@ -111,7 +116,7 @@ def matrix(
     else:
         along = taps.transpose(1, 2) if algorithm == WINOGRAD_ACROSS else taps
         matrices = (transform @ along.reshape(fewer, 3, -1)).view(fewer, 6, -1, outputs)
-    depth, width = matrices.shape[2], min(PANEL, outputs + -outputs % VECTOR)
+    depth, width = matrices.shape[2], min(_panel_width(), outputs + -outputs % VECTOR)
     matrices = padded(matrices, width) if outputs % width else matrices
     panels = matrices.unflatten(3, (-1, width)).permute(0, 3, 1, 2, 4)
     if bf16:
