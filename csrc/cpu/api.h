@@ -30,7 +30,8 @@ struct AttentionSizes {
   bool bf16;  // whether the forward pass rounds its operands to bfloat16; `depth` is then even
 };
 
-// Each is [batch, channels, pixels].
+// Each is [batch, channels, pixels]. A bias is float32 [batch, heads, keys, queries], with adjacent
+// queries in whole vectors, and in units of log 2.
 struct AttentionTensors {
   View query, key, value, output;
 };
@@ -137,7 +138,8 @@ struct Predictor {
     Index window_bytes) \
   X(deform_backward, const DeformGeometry&, const DeformTensors&, const View& grad_output, \
     const DeformTensors& gradients, Index window_bytes) \
-  X(position_forward, const AttentionSizes&, const AttentionTensors&, Address<float> log_sums) \
+  X(position_forward, const AttentionSizes&, const AttentionTensors&, const View& bias, \
+    Address<float> log_sums) \
   X(position_backward, const AttentionSizes&, const AttentionTensors&, Address<float> log_sums, \
     const AttentionTensors& gradients) \
   X(gram, const MatrixSizes&, const View& left, const View& right, bool symmetric, int parts, \

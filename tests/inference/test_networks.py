@@ -10,7 +10,7 @@ from support.inference import assert_same
 # The operators that may stay PyTorch's.
 LEFT = {
     "vit_tiny_patch16_224": {"cat", "add"},
-    "swin_tiny_patch4_window7_224": {"add", "matmul", "mul", "pad", "roll", "softmax"},
+    "swin_tiny_patch4_window7_224": {"add", "pad", "roll"},
 }
 
 

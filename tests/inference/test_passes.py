@@ -199,6 +199,18 @@ def by_channel(m, x):
     return torch.bmm(v, torch.bmm(q.permute(0, 2, 1), k).softmax(-1).permute(0, 2, 1)).view_as(x)
 
 
+def masked(m, x, hidden=0):
+    rows = torch.arange(x.shape[2] * x.shape[3])
+    return F.scaled_dot_product_attention(*heads(m, x), (rows[:, None] - rows).abs() < rows[:, None] + 1 - hidden)
+
+
+def biased_in_windows(m, x):
+    q, k, v = heads(m, x)
+    ramp = torch.arange(q.shape[2] ** 2).view(q.shape[2], -1).float()
+    scores = (q @ k.mT + ramp.sin()).view(-1, *ramp.shape) + torch.stack([ramp.cos(), ramp * 0]).repeat(len(x), 1, 1)
+    return scores.view(len(x), 2, *ramp.shape).softmax(-1) @ v
+
+
 def over_queries(m, x):
     q, k, v = heads(m, x)
     return (q @ k.mT).softmax(-2) @ v
@@ -210,6 +222,7 @@ def over_queries(m, x):
         (written_out, True), (scaled_first, True), (by_channel, True), (over_queries, False),
         (lambda m, x: F.scaled_dot_product_attention(*heads(m, x)), True),
         (lambda m, x: F.scaled_dot_product_attention(*heads(m, x), is_causal=True), False),
+        (masked, True), (lambda m, x: masked(m, x, 1), False), (biased_in_windows, True),
         (lambda m, x: m.layer(x.flatten(2).mT), True),
         (lambda m, x: pk.position_attention(m.b(x), m.c(x), m.d(x), heads=2), True),
     ],

@@ -370,8 +370,12 @@ def test_attention(bf16, rng, backend):
     for heads, width, keys in ((1, 64, (5, 39)), (3, 18, (1, 1)), (2, 64, (7, 14))):
         x, key, value = (a_map(rng, 2, width, *size) for size in ((9, 23), keys, keys))
         tokens = (each.double().flatten(2).unflatten(1, (heads, -1)).mT for each in (x, key, value))
-        expected = F.scaled_dot_product_attention(*tokens, scale=0.2).mT.reshape(x.shape)
-        named = {"key": key, "value": value, "heads": heads, "scale": 0.2, "bf16": bf16}
+        query, keys, values = tokens
+        bias = torch.randn(rng.choice([1, 2]), heads, query.shape[2], keys.shape[2])
+        bias[:, :, ::2, :-1] = -torch.inf
+        scores = 0.2 * query @ keys.mT + (0 if width == 18 else bias)
+        expected = (scores.softmax(3) @ values).mT.reshape(x.shape)
+        named = {"bias": None if width == 18 else bias, "key": key, "value": value, "heads": heads, "scale": 0.2, "bf16": bf16}
         check(rng, fused.attention, expected, 2e-2 if bf16 else 2e-5, input=x, **named)
 
 

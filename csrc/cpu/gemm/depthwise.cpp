@@ -20,6 +20,7 @@ void tile(const DeformGeometry& g, const Depthwise& filter, const InputRows& sou
   const int height = g.kernel_h, columns = Width ? 1 : g.kernel_w;
   const int needed = Width ? (count - 1) * Stride + Width : count;
   const Index step = source.step * spacing, row = filter.row;
+  const float* const bounds = bounds_of(filter.activation);
   const auto run = [&](int c, auto read) __attribute__((always_inline)) {
     const float* weights = filter.weights + channels.first + c;
     Vec sums[kOutputs];
@@ -47,6 +48,7 @@ void tile(const DeformGeometry& g, const Depthwise& filter, const InputRows& sou
     }
 #pragma GCC unroll 8
     for (int p = 0; p < kOutputs; ++p) {
+      if (bounds) sums[p] = clamp(sums[p], splat(bounds[0]), splat(bounds[1]));
       if (p < count) store(target.data + p * target.row + c, sums[p]);
     }
   };
@@ -58,6 +60,17 @@ void tile(const DeformGeometry& g, const Depthwise& filter, const InputRows& sou
         return load(line + (first - source.first_x) * source.step + k * step);
       });
     }
+  } else if (Width && !g.wrap && Single::in_range(left + Width / 2 * spacing, g.width)) {
+    // At an edge, what lies outside reads a pixel inside, and is masked.
+    Index offsets[kInputs];
+    IntVec masks[kInputs];
+    for (int k = 0; k < kInputs; ++k) {
+      const bool inside = k < needed && Single::in_range(left + k * spacing, g.width);
+      offsets[k] = (left + (inside ? k : Width / 2) * spacing - source.first_x) * source.step;
+      masks[k] = IntVec{} - inside;
+    }
+    for (; c + kLanes <= channels.count; c += kLanes)
+      run(c, [&](const float* line, int, int k) { return Vec(load<IntVec>(line + offsets[k]) & masks[k]); });
   }
   for (; c < channels.count; c += kLanes) {
     const int lanes = channels.count - c;
@@ -90,6 +103,7 @@ void depthwise_row(const DeformGeometry& g, const Depthwise& filter, const Input
           {target.at(p, 0), target.row * spacing, 1});
     }
   }
+  if (!bounds_of(filter.activation)) activate(filter.activation, target, columns.count, channels);
 }
 
 }  // namespace pano::cpu::PANO_ISA

@@ -15,7 +15,7 @@ struct InputRows {
   int first_x;
 };
 
-// Without its activation. It writes whole vectors.
+// It writes whole vectors.
 void depthwise_row(const DeformGeometry&, const Depthwise&, const InputRows&, Range columns,
                    Range channels, Block target);
 

@@ -21,13 +21,21 @@ enum Operands { kPlain, kBf16 };
 
 using MicroKernel = void (*)(Block result, Block left, Panels right, int depth, bool accumulate);
 
+// What a GEMM does with its results while they are in registers: output = clamp(sums + residual).
+// Each part may be null.
+struct TileEpilogue {
+  Block output, residual;
+  const float* bounds;
+};
+
 // All the rows of one panel of packed weights. The left operand's rows are contiguous.
 struct PanelTask {
   Block result, left;
   Panels right;
   int rows, depth;
   bool accumulate;
-  const float *bias, *bounds;  // Either may be null. The results are clamped to the two bounds.
+  const float* bias;  // or null
+  TileEpilogue epilogue;
   uintptr_t ahead;             // weights to fetch meanwhile, `ahead_step` bytes for each depth
   int ahead_step;
   Prefetcher* prefetcher;

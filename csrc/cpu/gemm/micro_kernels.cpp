@@ -34,6 +34,17 @@ class Tile {
     if constexpr (kSets == 2) for_each([&](int i, int j) { sums_[0][i][j] += sums_[1][i][j]; });
   }
 
+  PANO_INLINE void add(Block values) {
+    for_each([&](int i, int j) { sums_[0][i][j] += load(values.data + i * values.row + j * kLanes); });
+  }
+
+  // The GEMM that follows is time enough.
+  static PANO_INLINE void prefetch(Block values) {
+    for_each([&](int i, int j) {
+      if (j * kLanes % 16 == 0 || j == Vectors - 1) __builtin_prefetch(values.data + i * values.row + j * kLanes);
+    });
+  }
+
   PANO_INLINE void clamp_to(const float* bounds) {
     const Vec low = splat(bounds[0]), high = splat(bounds[1]);
     for_each([&](int i, int j) { sums_[0][i][j] = clamp(sums_[0][i][j], low, high); });
@@ -77,15 +88,19 @@ __attribute__((flatten)) void panel_from(const PanelTask& task, int first, uintp
   for (; fits(); first += Rows) {
     if (task.lines) task.prefetcher->advance(task.lines);
     const Block result = task.result.from(first, 0);
+    const auto& [output, residual, bounds] = task.epilogue;
     Tile<Kind, Rows, Vectors> sums;
+    if (output.data) sums.prefetch(output.from(first, 0));
+    if (residual.data && residual.data != output.data) sums.prefetch(residual.from(first, 0));
     if (task.accumulate || task.bias) sums.start(task.accumulate ? result : Block{const_cast<float*>(task.bias), 0, 1});
     sums.multiply({task.left.at(first, 0), task.left.row, 1}, right, task.depth, [&] {
       for (int k = 0; k < (Vectors > 2 ? 2 : 1); ++k)
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * step), 0, 2);
       ahead += 2 * step;
     });
-    if (task.bounds) sums.clamp_to(task.bounds);
-    sums.write(result);
+    if (residual.data) sums.add(residual.from(first, 0));
+    if (bounds) sums.clamp_to(bounds);
+    sums.write(output.data ? output.from(first, 0) : result);
   }
   if constexpr (Rows > 1) {
     if (first < task.rows) panel_from<Kind, Rows - 1, Vectors>(task, first, ahead);

@@ -27,22 +27,22 @@ class PackedGemm {
 
   // fill(left, depths) gives a chunk of the pixels, in `left` or wherever they lie, or a null block
   // for one that is all padding. It may add to the prefetcher. Components lie `most_rows` rows
-  // apart. Winograd's components get no bias. The sums are clamped to any `bounds`.
+  // apart. Winograd's components get no bias.
   template <class Fill>
   void run(Block sums, int rows, Range outputs, Fill fill, int group = 0,
-           const float* bounds = nullptr) const {
+           const TileEpilogue& epilogue = {}) const {
     bool started = false;
     for (int k = 0; k < matrix_.depth; k += chunk_) {
       Range depths = {k, std::min(chunk_, matrix_.depth - k)};
       prefetcher_->clear();
       Block left = fill(left_, depths);
       if (!left.data) {
-        if ((started && !bounds) || depths.end() < matrix_.depth) continue;
+        if ((started && !epilogue.output.data && !epilogue.bounds) || depths.end() < matrix_.depth) continue;
         left = left_, depths.count = 0;
       }
       if (matrix_.bf16) round_columns_to_bf16(left_, left, rows, depths.count), left = left_;
       run_chunk(sums, left, rows, outputs, depths, group, std::exchange(started, true),
-                k + chunk_ < matrix_.depth ? nullptr : bounds);
+                k + chunk_ < matrix_.depth ? TileEpilogue{} : epilogue);
     }
   }
 
@@ -63,14 +63,14 @@ class PackedGemm {
   }
 
   void run_chunk(Block sums, Block left, int rows, Range outputs, Range depths, int group,
-                 bool accumulate, const float* bounds) const {
+                 bool accumulate, const TileEpilogue& epilogue) const {
     const int width = matrix_.panel_width, components = matrix_.components;
     const int tiles = blocks_of(rows, kTileRows) * blocks_of(width, kPanel);
     const float* const biases = components == 1 ? bias(group) : nullptr;
     const auto& panels = kMicroKernels[matrix_.bf16 ? kBf16 : kPlain].panels;
     PanelTask task = {};
     task.rows = rows, task.depth = words(depths.count), task.accumulate = accumulate;
-    task.bounds = bounds, task.prefetcher = prefetcher_;
+    task.epilogue = epilogue, task.prefetcher = prefetcher_;
     task.lines = prefetcher_->share(components * blocks_of(outputs.count, width) * tiles);
     // Each tile fetches its share of the panel that comes next.
     task.ahead_step = std::min<int>(64, blocks_of(width * sizeof(float), tiles));
@@ -87,6 +87,8 @@ class PackedGemm {
         const int columns = std::min(width, outputs.end() - first);
         for (int j = 0; j < columns; j += kPanel) {
           task.result = sums.from(m * room_, first - outputs.first + j);
+          if (epilogue.output.data) task.epilogue.output.data = epilogue.output.data + first - outputs.first + j;
+          if (epilogue.residual.data) task.epilogue.residual.data = epilogue.residual.data + first - outputs.first + j;
           task.right = {panel + j, width}, task.bias = biases ? biases + first + j : nullptr;
           panels[std::min(kTileVectors, blocks_of(columns - j, kLanes)) - 1](task);
         }

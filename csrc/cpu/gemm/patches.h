@@ -14,6 +14,14 @@ PANO_INLINE void copy_run(float* target, const float* source, int count) {
   if (c < count) store(target + c, load_some(source + c, count - c));
 }
 
+template <int Vectors>
+void copy_vectors(float* target, Index target_step, const float* source, Index step, int runs) {
+  for (; runs > 0; --runs, target += target_step, source += step) {
+#pragma GCC unroll 3
+    for (int j = 0; j < Vectors; ++j) store(target + j * kLanes, load(source + j * kLanes));
+  }
+}
+
 // Gathers `depths` of the patches of `pixels` outputs from (y, x) on. Depth runs over kernel rows,
 // then columns, then channels.
 inline void gather_patches(const DeformGeometry& g, const View& input, Index entry, int y, int x,
@@ -28,9 +36,18 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
     const float* line =
         Single::in_range(row, g.height) ? pixels_of(input, entry, row, 0).data : nullptr;
     const int first_tap = from / g.channels, last_tap = (to - 1) / g.channels;
+    // A short run, as in a stem, is copied in whole vectors while those stay inside the row.
+    const int vectors = blocks_of(to - from, kLanes), spanned = blocks_of(from + vectors * kLanes, g.channels);
     for (int p = 0; p < pixels; ++p) {
       float* target = left.at(p, i * row_depth + from - depths.first);
       const int column = (x + p) * g.stride_w - g.padding_w;
+      if (line && adjoining && vectors <= 3 && column >= 0 && column + spanned <= g.width) {
+        const int count = std::min(pixels - p, (g.width - spanned - column) / g.stride_w + 1);
+        const auto copy_runs = vectors == 1 ? copy_vectors<1> : vectors == 2 ? copy_vectors<2> : copy_vectors<3>;
+        copy_runs(target, left.row, line + column * step + from, g.stride_w * step, count);
+        p += count - 1;
+        continue;
+      }
       if (line && adjoining && column + first_tap >= 0 && column + last_tap < g.width) {
         copy_run(target, line + column * step + from, to - from);
         continue;

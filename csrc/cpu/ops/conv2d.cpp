@@ -82,16 +82,18 @@ class Worker {
     View input = plan_.input;
     input.data = static_cast<float*>(input.data) + group * g_.channels;
     const int cells = plan_.for_each_row(tile, [](Index, int, Range, int) {});
+    const TileEpilogue in_tiles = tile_epilogue(tile, channels);
     const auto fill = [&](Block left, Range depths) {
       if (depths.end() < plan_.weights.depth) {
         prefetch_input(input, tile, depths.end());
       } else {
-        prefetch_output(tile, channels);
+        if (!in_tiles.output.data) prefetch_output(tile, channels);
         if (next_tile != tile) prefetch_input(plan_.input, next_tile, 0);
       }
       return left_operand(input, tile, depths, left);
     };
-    gemm_.run(sums_, cells, outputs, fill, group);
+    gemm_.run(sums_, cells, outputs, fill, group, in_tiles);
+    if (in_tiles.output.data) return;
     plan_.for_each_row(tile, [&](Index entry, int row, Range columns, int place) {
       const Block sums = sums_.from(place, 0);
       plan_.algorithm
@@ -101,6 +103,15 @@ class Worker {
   }
 
  private:
+  // A tile runs on from row to row, so its pixels must be evenly spaced.
+  TileEpilogue tile_epilogue(Index tile, Range channels) const {
+    for (const View* map : {&epilogue_.output, &epilogue_.residual}) {
+      if (map->data && map->stride[2] != g_.out_width * map->stride[3]) return {};
+    }
+    const Pixels pixels = {tile / plan_.tiles, 0, int(tile % plan_.tiles * plan_.tile_cells), 0};
+    return plan_.algorithm ? TileEpilogue{} : in_registers(epilogue_, pixels, channels);
+  }
+
   Block left_operand(const View& input, Index tile, Range depths, Block left) const {
     const Affine& prologue = plan_.prologue;
     if (prologue.scale.data || prologue.shift.data) {
@@ -126,12 +137,12 @@ class Worker {
     return left;
   }
 
-  // Rows a multiple of 1 KB apart would crowd a few cache sets.
+  // Rows a multiple of 1 KB apart would crowd a few cache sets, which a tall tile cannot afford.
   bool lies_in_place() const {
     const Index* stride = plan_.input.stride;
     return g_.taps() == 1 && g_.stride_h * g_.stride_w == 1 && !g_.padding_h && !g_.padding_w &&
            g_.out_width == g_.width && g_.out_height <= g_.height &&
-           stride[2] == g_.width * stride[3] && stride[3] % 256;
+           stride[2] == g_.width * stride[3] && (stride[3] % 256 || kNarrowness > 1);
   }
 
   int row_depth() const { return plan_.algorithm ? g_.channels : g_.kernel_w * g_.channels; }

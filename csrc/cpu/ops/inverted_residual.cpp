@@ -59,7 +59,7 @@ class Worker {
       expand_.emplace(plan.expand, widest_, plan.expand.depth, arena);
       ring_ = take_sums(arena, Index(plan.span) * widest_, plan.block_channels);
     }
-    if (plan.project.weights) project_.emplace(plan.project, plan.strip_columns, 256, arena);
+    if (plan.project.weights) project_.emplace(plan.project, plan.strip_columns, TUNE(18, 256), arena);
     sums_ =
         take_sums(arena, plan.strip_columns, project_ ? plan.project.outputs : plan.block_channels);
   }
@@ -90,6 +90,7 @@ class Worker {
     if (!pixels.count) return;
     const Range depths = {0, plan_.expand.depth};
     const View& input = plan_.input;
+    const float* const bounds = bounds_of(plan_.activation);
     expand_->run(hidden_row(pixels.y), pixels.count, channels, [&](Block left, Range) {
       expand_->prefetcher().add(input, input.at(pixels.entry, 0, pixels.y + 1, pixels.x),
                                 depths.count, 1, pixels.count);
@@ -98,8 +99,8 @@ class Worker {
       standardize(left, pixels.of(input, depths), pixels.count, depths.count, plan_.epsilon,
                   [](Vec x, int, int) { return x; });
       return left;
-    });
-    activate(plan_.activation, hidden_row(pixels.y), pixels.count, channels);
+    }, 0, {{}, {}, bounds});
+    if (!bounds) activate(plan_.activation, hidden_row(pixels.y), pixels.count, channels);
   }
 
   // A few pixels at a time, which then end while they are in the L1 cache.
@@ -114,6 +115,7 @@ class Worker {
 
   void project(InputRows& source, Pixels pixels) const {
     const Range outputs = {0, plan_.project.outputs};
+    const TileEpilogue in_tiles = in_registers(epilogue_, pixels, outputs);
     project_->run(sums_, pixels.count, outputs, [&](Block left, Range depths) {
       if (!depths.first) prefetch(project_->prefetcher(), epilogue_, pixels, outputs);
       if (!plan_.depthwise.weights) return hidden_row(pixels.y).from(0, depths.first);
@@ -122,10 +124,9 @@ class Worker {
         if (source.rows[i]) source.rows[i] += project_->chunk();
       }
       depthwise_row(g_, plan_.depthwise, source, {pixels.x, pixels.count}, depths, left);
-      activate(plan_.depthwise.activation, left, pixels.count, depths);
       return left;
-    });
-    finish(epilogue_, pixels, outputs, sums_);
+    }, 0, in_tiles);
+    if (!in_tiles.output.data) finish(epilogue_, pixels, outputs, sums_);
   }
 
   void prefetch_next_rows(Pixels pixels, Range channels) const {

@@ -1,8 +1,8 @@
-// Position attention, bound by its products.
+// Position attention, bound by its GEMMs.
 //
 // A thread owns a strip of one side (queries going forward, keys going back), with vectors along
 // its pixels, so that a softmax needs no sums across lanes. It walks the other side in packed
-// blocks, and each block of the table lives and dies in the L1 cache. Logarithms are to base 2.
+// blocks, and each block of the attention matrix lives and dies in the L1 cache. Logarithms are to base 2.
 
 #include "cpu/ops/position_attention.h"
 
@@ -22,7 +22,7 @@ class PositionForward {
 
   template <Operands Kind>
   void run(const Head& head, Share share, const StreamedOperand& keys, Index slot,
-           const AttentionTensors& tensors, float* log_sums) {
+           const AttentionTensors& tensors, const View& bias, float* log_sums) {
     const int depth = sizes_.depth, padded = round_up(share.count, kLanes);
     queries_.read(head, tensors.query, share.first, share.count);
     for (int p = 0; p < padded; p += kLanes) queries_.scale(p, splat(sizes_.scale * kLog2E));
@@ -36,8 +36,12 @@ class PositionForward {
       const int count = keys.count(step);
       for (int p = 0; p < padded; p += kPanel) {
         const int width = std::min(kPanel, padded - p);
+        if (bias.data) {
+          const Index first = bias.at(head.entry, head.index, step * kStreamStep, share.first + p);
+          Slice{bias, first, bias.stride[2], 1}.read(weights_.panel(0), count, width);
+        }
         gemm<Kind>(weights_.panel(0), block.transposed(), queries_.operand(p), count, width,
-                   words(depth), false);
+                   words(depth), bias.data);
         for (int lane = 0; lane < width; lane += kLanes) weigh<Kind>(p + lane, count, step > 0);
         gemm<Kind>(totals_.panel(p), block.from(depth, 0), weights_.operand(0), sizes_.channels,
                    width, words(count), step > 0);
@@ -91,7 +95,7 @@ class PositionForward {
 };
 
 Index position_forward(const AttentionSizes& sizes, const AttentionTensors& tensors,
-                       Address<float> log_sums, Resources resources) {
+                       const View& bias, Address<float> log_sums, Resources resources) {
   const int count = position_workers(sizes, resources.threads), rows = sizes.depth + sizes.channels;
   // Small heads are packed several at a time, so that every worker has strips.
   const Index maps = sizes.batch * sizes.heads;
@@ -130,7 +134,7 @@ Index position_forward(const AttentionSizes& sizes, const AttentionTensors& tens
       const auto run = kHasBf16 && sizes.bf16 ? &PositionForward::run < kHasBf16 ? kBf16 : kPlain >
                                               : &PositionForward::run<kPlain>;
       (workers[worker].*run)(Head(sizes, map), Share(sizes.queries, item % shares, shares), keys,
-                             slot, tensors,
+                             slot, tensors, bias,
                              log_sums.data ? log_sums.data + map * sizes.queries : nullptr);
     });
   }

@@ -156,7 +156,8 @@ def _group_norm(graph: Graph, node: Node, given: Arguments) -> Value:
 
 
 def _position_attention(graph: Graph, node: Node, given: Arguments) -> Value:
-    return graph.call(fused.attention, *given.values(), bf16=graph.options.bf16)
+    *operands, heads, scale = given.values()
+    return graph.call(fused.attention, *operands, heads=heads, scale=scale, bf16=graph.options.bf16)
 
 
 def _deform_layer(graph: Graph, node: Node, given: Arguments) -> Value:

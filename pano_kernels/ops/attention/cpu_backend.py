@@ -37,7 +37,7 @@ class _Position:
         tensors = _flat(query, key, value, output)
         sizes = attention_sizes(query, value, heads, scale)
         native.run_on_cpu(
-            "position_forward", [output], sizes, native.views(*tensors), log_sums.data_ptr()
+            "position_forward", [output], sizes, native.views(*tensors), None, log_sums.data_ptr()
         )
 
     def backward(

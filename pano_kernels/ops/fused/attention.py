@@ -1,8 +1,9 @@
-"""`position_attention` for inference: nothing is kept for a backward pass, and it has bfloat16."""
+"""`position_attention` for inference, which may have a bias, and GEMMs in bfloat16."""
 
 import math
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.ops._core import native
@@ -17,12 +18,17 @@ from pano_kernels.ops.fused.definition import (
 )
 
 
+def _by_key(bias: Tensor) -> Tensor:
+    return packing.padded(bias.mT / math.log(2))
+
+
 @dataclass(kw_only=True)
 class Attention(Layer):
-    """The input is the query."""
+    """The input is the query. `bias` broadcasts to [B, heads, queries, keys], and joins the scores."""
 
     key: Tensor
     value: Tensor
+    bias: Tensor | None = None
     heads: int = 1
     scale: float = 1.0
     bf16: bool = False
@@ -36,9 +42,17 @@ class Attention(Layer):
         require_shape("value", self.value, [batch, channels, *keys])
         if self.heads < 1 or depth % self.heads or channels % self.heads:
             raise ValueError(f"heads must divide {depth} and {channels} channels, got {self.heads}")
+        scores = batch, self.heads, math.prod(sides), math.prod(keys)
+        if self.bias is not None and (
+            self.bias.shape[2:] != scores[2:] or any(own not in (1, side) for own, side in zip(self.bias.shape, scores))
+        ):
+            raise ValueError(f"bias must broadcast to {list(scores)}, got {list(self.bias.shape)}")
         return batch, channels, *sides
 
     def reference(self) -> Tensor:
+        if self.bias is not None:
+            operands = (x.flatten(2).unflatten(1, (self.heads, -1)).mT for x in (self.input, self.key, self.value))
+            return F.scaled_dot_product_attention(*operands, self.bias, scale=self.scale).mT.reshape(self.shape())
         return reference.position_attention(
             self.input, self.key, self.value, self.heads, self.scale
         )
@@ -53,7 +67,8 @@ class Attention(Layer):
         bf16 = packing.check_bfloat16(self.bf16) and self.input.shape[1] % (2 * self.heads) == 0
         sizes = cpu_backend.attention_sizes(self.input, self.value, self.heads, self.scale, bf16)
         views = native.views(*(each.view(*each.shape[:2], -1) for each in (*maps, output)))
-        native.run_on_cpu("position_forward", (), sizes, views, 0)
+        bias = None if self.bias is None else packing.once(_by_key, self.bias).expand(len(output), self.heads, -1, -1)
+        native.run_on_cpu("position_forward", (), sizes, views, native.view(bias), 0)
 
 
 attention = FusedOp("attention", Attention)

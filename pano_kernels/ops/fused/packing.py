@@ -84,7 +84,8 @@ def _panel_width() -> int:
 
 def merged_groups(outputs: int, groups: int) -> int:
     """How many are left once narrow ones are joined, with zeros between, to fill a vector."""
-    fewer = (n for n in range(groups, 0, -1) if groups % n == 0 and outputs // n >= VECTOR)
+    lanes = VECTOR if native.instruction_set() == "avx512" else VECTOR // 2
+    fewer = (n for n in range(groups, 0, -1) if groups % n == 0 and outputs // n >= lanes)
     return next(fewer, 1)
 
 
