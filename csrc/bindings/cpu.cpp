@@ -72,7 +72,7 @@ inline void from_python(pybind11::handle source, Convolution& c) {
 
 inline void from_python(pybind11::handle source, Depthwise& depthwise) {
   Address<float> weights;
-  unpack(source, weights, depthwise.row, depthwise.activation);
+  unpack(source, weights, depthwise.group, depthwise.activation);
   depthwise.weights = weights.data;
 }
 

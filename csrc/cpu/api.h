@@ -101,10 +101,13 @@ struct Convolution {
   Activation prologue_activation;
 };
 
-// A row of weights for each tap, then one of biases.
+// For each 16 channels: their weights by kernel row, channel of a group and kernel column, and then
+// their biases.
+// Groups of 4 or 8 channels need a kernel 3 wide and undilated, a stride of at most 2, and
+// channels in multiples of 16.
 struct Depthwise {
   const float* weights;
-  int row;
+  int group;
   Activation activation;
 };
 

@@ -105,7 +105,8 @@ class Optimized(nn.Module):
                 "an optimized module has no backward pass, and an input requires a gradient; "
                 "call it under torch.no_grad(), or detach the input"
             )
-        args, kwargs = pytree.tree_map_only(Tensor, self._cast_input, (args, kwargs))
+        if self._cast or torch._C._is_any_autocast_enabled():
+            args, kwargs = pytree.tree_map_only(Tensor, self._cast_input, (args, kwargs))
         results = self._run(args, kwargs)
         dtype = next((x.dtype for x in given if x.is_floating_point()), torch.float32)
         if not self._cast:

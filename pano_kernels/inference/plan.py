@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,8 +21,19 @@ from pano_kernels.ops._core import buffers
 
 def isolated[T](work: Callable[[], T]) -> T:
     """Runs it for inference in a new thread, where none of the caller's modes or switches hold."""
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(torch.inference_mode()(work)).result()
+    # Not an executor, which takes no work once the main thread has ended.
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            with torch.inference_mode():
+                result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    (thread := threading.Thread(target=run, name="pano_kernels.optimize")).start()
+    thread.join()
+    return result.result()
 
 
 class Plan:

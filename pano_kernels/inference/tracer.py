@@ -197,7 +197,7 @@ class _Tracer(TorchDispatchMode):
             extras = [torch.empty(0) for _ in op._schema.returns[1:]]  # only for backward
             return (output, *extras) if extras else output
         if packet is aten.lift_fresh:
-            return self.wrap(self.graph.constants.own(args[0]))
+            return self.wrap(self.graph.constants.own(args[0].clone()))
         if op._schema.is_mutable:
             return self._write(op, given)
         if op.is_view:

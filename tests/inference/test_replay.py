@@ -206,6 +206,7 @@ def test_the_kernels_run_under(mode, block, x, kernels_run):
     assert lively.error(actual, block(narrow)["out"]) < 1e-5
 
 
+@pytest.mark.compiler_stack
 def test_the_kernels_run_under_torch_compile(block, x, kernels_run, no_grad):
     fast = pk.optimize(block, (x,))
     compiled = torch.compile(
@@ -260,3 +261,17 @@ def test_it_does_not_load_the_compiler(run_python):
         print({"torch._dynamo", "sympy"} & sys.modules.keys())
     """)
     assert done.stdout.strip() == "set()", done.stderr
+
+
+def test_a_serving_thread_outlives_the_main_one(run_python):
+    done = run_python("""
+        import threading
+        fast = pk.optimize(torch.nn.Conv2d(3, 8, 3), (torch.randn(1, 3, 9, 9),))
+
+        def serve():
+            threading.main_thread().join()
+            print(list(fast(torch.randn(1, 3, 5, 5)).shape))
+
+        threading.Thread(target=serve).start()
+    """)
+    assert done.stdout.strip() == "[1, 8, 3, 3]", done.stderr

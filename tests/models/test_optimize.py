@@ -13,6 +13,7 @@ import pano_kernels as pk
 from pano_kernels.ops._core import buffers
 from pano_kernels.ops.fused import has_bfloat16
 from pano_models import Classes, Heads, Segmenter, load_model, optimize
+from pano_models.networks import mit
 from support import lively, published
 from support.small_network import Small
 
@@ -189,3 +190,18 @@ def test_on_a_gpu_with_graphs(dtype, tolerance, backend, no_grad):
     pictures = [torch.randn(1, 3, 64, width, device="cuda") for width in (96, 96, 160)]
     for x, actual in zip(pictures, list(map(fast, pictures))):
         assert lively.error(actual, model(x)) < tolerance
+
+
+@pytest.mark.parametrize("name", ["trans4pass_plus_tiny", "enet"])
+def test_the_graph_that_a_gpu_gets(name, monkeypatch, no_grad):
+    """Simplified only, with shapes from meta kernels, and with the layers that a GPU runs."""
+    model, x = lively.network(name, 5), torch.randn(2, 3, 45, 71)
+    monkeypatch.setattr("pano_kernels.inference.engine.why_unfused", lambda _: "no CPU")
+    monkeypatch.setattr("pano_kernels.inference.shapes._from_empty_batch", lambda *_: None)
+    monkeypatch.setattr("pano_kernels.nn.deform._suits_the_fused_op", lambda *_: False)
+    monkeypatch.setattr(mit, "attend_with_kernel", mit.attend_with_sdpa)
+    fast = optimize(model)
+    assert lively.error(fast(x), model(x)) <= 1e-4
+    operators = [each.operator for each in pk.explain(fast)]
+    assert operators.count("batch_norm") == (name == "enet")
+    assert not any(each.startswith("fused") for each in operators)

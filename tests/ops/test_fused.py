@@ -132,6 +132,14 @@ def test_depthwise_convolutions(rng):
         check_convolution(rng, conv, x, pair(rng, 0, 0, 1))
 
 
+def test_narrow_groups(rng):
+    for _ in range(24):
+        channels, width = rng.choice([32, 48, 208]), rng.choice([4, 8, 16])
+        window = pair(rng, 1, 2), rng.choice([0, 1, 3]), (rng.choice([1, 2]), 1)
+        conv = nn.Conv2d(channels, channels, 3, *window, channels // width)
+        check_convolution(rng, conv, a_map(rng, 2, channels, rng.randint(5, 9), rng.randint(3, 40)))
+
+
 def test_winograd(rng):
     algorithms = set()
     for _ in range(50):

@@ -13,8 +13,6 @@
 #define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
 #endif
 
-#include <cstdlib>
-#define TUNE(n, v) (getenv("T" #n) ? atoi(getenv("T" #n)) : (v))
 namespace pano::cpu::PANO_ISA {
 
 constexpr int kCacheLine = 16;  // floats

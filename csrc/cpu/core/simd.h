@@ -81,7 +81,9 @@ PANO_INLINE void store_some(float* target, Vec value, int count) {
   if (count <= 0) return;
   __m128 rest = _mm256_castps256_ps128(value);
   if (count & 4) _mm_storeu_ps(target, rest), rest = _mm256_extractf128_ps(value, 1), target += 4;
-  if (count & 2) store(target, _mm_cvtsd_f64(_mm_castps_pd(rest))), rest = _mm_movehl_ps(rest, rest), target += 2;
+  if (count & 2)
+    store(target, _mm_cvtsd_f64(_mm_castps_pd(rest))), rest = _mm_movehl_ps(rest, rest),
+                                                       target += 2;
   if (count & 1) _mm_store_ss(target, rest);
 #else
   for (int lane = 0; lane < count; ++lane) target[lane] = value[lane];

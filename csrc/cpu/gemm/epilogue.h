@@ -35,15 +35,21 @@ inline bool only_writes(const Epilogue& epilogue) {
 // Of an activation that only clamps, and else null.
 inline const float* bounds_of(const Activation& activation) {
   static constexpr float kRectified[] = {0, INFINITY};
-  return activation.kind == kRelu ? kRectified : activation.kind == kClamp ? activation.parameters : nullptr;
+  return activation.kind == kRelu    ? kRectified
+         : activation.kind == kClamp ? activation.parameters
+                                     : nullptr;
 }
 
 // What takes the place of `finish` for a GEMM's tiles. It has no output where they cannot.
 inline TileEpilogue in_registers(const Epilogue& epilogue, Pixels pixels, Range channels) {
   const bool sums = epilogue.residual.data;
-  const Activation &last = sums ? epilogue.after : epilogue.before, &other = sums ? epilogue.before : epilogue.after;
-  if (other.kind || (last.kind && !bounds_of(last)) || epilogue.output.stride[1] != 1 || channels.count % kLanes) return {};
-  return {pixels.of(epilogue.output, channels), sums ? pixels.of(epilogue.residual, channels) : Block{}, bounds_of(last)};
+  const Activation &last = sums ? epilogue.after : epilogue.before,
+                   &other = sums ? epilogue.before : epilogue.after;
+  if (other.kind || (last.kind && !bounds_of(last)) || epilogue.output.stride[1] != 1 ||
+      channels.count % kLanes)
+    return {};
+  return {pixels.of(epilogue.output, channels),
+          sums ? pixels.of(epilogue.residual, channels) : Block{}, bounds_of(last)};
 }
 
 // Asks for what `finish` will read and write.

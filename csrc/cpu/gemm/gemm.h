@@ -36,7 +36,7 @@ struct PanelTask {
   bool accumulate;
   const float* bias;  // or null
   TileEpilogue epilogue;
-  uintptr_t ahead;             // weights to fetch meanwhile, `ahead_step` bytes for each depth
+  uintptr_t ahead;  // weights to fetch meanwhile, `ahead_step` bytes for each depth
   int ahead_step;
   Prefetcher* prefetcher;
   int lines;  // that it fetches for each tile
@@ -50,7 +50,8 @@ extern const MicroKernels kMicroKernels[kHasBf16 ? 2 : 1];
 
 // For a tile of up to so many rows and vectors.
 PANO_INLINE MicroKernel micro_kernel(Operands kind, int rows, int vectors) {
-  return kMicroKernels[kind].tiles[std::min(rows, kTileRows) - 1][std::min(vectors, kTileVectors) - 1];
+  return kMicroKernels[kind]
+      .tiles[std::min(rows, kTileRows) - 1][std::min(vectors, kTileVectors) - 1];
 }
 
 // Rounds [rows, columns] to bfloat16 in place, pairing each row with the next.

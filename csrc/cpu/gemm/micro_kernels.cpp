@@ -9,13 +9,14 @@ template <Operands Kind, int Rows, int Vectors>
 class Tile {
  public:
   PANO_INLINE void start(Block values) {
-    for_each([&](int i, int j) { sums_[0][i][j] = load(values.data + i * values.row + j * kLanes); });
+    for_each(
+        [&](int i, int j) { sums_[0][i][j] = load(values.data + i * values.row + j * kLanes); });
   }
 
   // each_pair() is called for every second depth.
   template <class EachPair>
   PANO_INLINE void multiply(Block left, Panels right, int depth, EachPair each_pair) {
-    const auto step = [&](Vec (&set)[Rows][Vectors]) __attribute__((always_inline)) {
+    const auto step = [&](Vec(&set)[Rows][Vectors]) __attribute__((always_inline)) {
       Vec vectors[Vectors];
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) vectors[j] = load(right.data + j * kLanes);
@@ -35,13 +36,15 @@ class Tile {
   }
 
   PANO_INLINE void add(Block values) {
-    for_each([&](int i, int j) { sums_[0][i][j] += load(values.data + i * values.row + j * kLanes); });
+    for_each(
+        [&](int i, int j) { sums_[0][i][j] += load(values.data + i * values.row + j * kLanes); });
   }
 
   // The GEMM that follows is time enough.
   static PANO_INLINE void prefetch(Block values) {
     for_each([&](int i, int j) {
-      if (j * kLanes % 16 == 0 || j == Vectors - 1) __builtin_prefetch(values.data + i * values.row + j * kLanes);
+      if (j * kLanes % 16 == 0 || j == Vectors - 1)
+        __builtin_prefetch(values.data + i * values.row + j * kLanes);
     });
   }
 
@@ -51,7 +54,8 @@ class Tile {
   }
 
   PANO_INLINE void write(Block result) {
-    for_each([&](int i, int j) { store(result.data + i * result.row + j * kLanes, sums_[0][i][j]); });
+    for_each(
+        [&](int i, int j) { store(result.data + i * result.row + j * kLanes, sums_[0][i][j]); });
   }
 
  private:
@@ -71,7 +75,8 @@ class Tile {
 };
 
 template <Operands Kind, int Rows, int Vectors>
-__attribute__((flatten)) void tile(Block result, Block left, Panels right, int depth, bool accumulate) {
+__attribute__((flatten)) void tile(Block result, Block left, Panels right, int depth,
+                                   bool accumulate) {
   Tile<Kind, Rows, Vectors> sums;
   if (accumulate) sums.start(result);
   sums.multiply(left, right, depth, [] {});
@@ -81,10 +86,13 @@ __attribute__((flatten)) void tile(Block result, Block left, Panels right, int d
 // From row `first` on, in tiles of `Rows` and then in smaller ones.
 template <Operands Kind, int Rows, int Vectors>
 __attribute__((flatten)) void panel_from(const PanelTask& task, int first, uintptr_t ahead) {
-  const Panels right = {task.right.data, kPanel <= kNarrowestPanel ? kNarrowestPanel : task.right.row};
+  const Panels right = {task.right.data,
+                        kPanel <= kNarrowestPanel ? kNarrowestPanel : task.right.row};
   const int step = task.ahead_step;
   // Eight rows are better done as two fours, than as six and two.
-  const auto fits = [&] { return task.rows - first >= Rows && (Rows < 5 || task.rows - first != 8); };
+  const auto fits = [&] {
+    return task.rows - first >= Rows && (Rows < 5 || task.rows - first != 8);
+  };
   for (; fits(); first += Rows) {
     if (task.lines) task.prefetcher->advance(task.lines);
     const Block result = task.result.from(first, 0);
@@ -92,7 +100,8 @@ __attribute__((flatten)) void panel_from(const PanelTask& task, int first, uintp
     Tile<Kind, Rows, Vectors> sums;
     if (output.data) sums.prefetch(output.from(first, 0));
     if (residual.data && residual.data != output.data) sums.prefetch(residual.from(first, 0));
-    if (task.accumulate || task.bias) sums.start(task.accumulate ? result : Block{const_cast<float*>(task.bias), 0, 1});
+    if (task.accumulate || task.bias)
+      sums.start(task.accumulate ? result : Block{const_cast<float*>(task.bias), 0, 1});
     sums.multiply({task.left.at(first, 0), task.left.row, 1}, right, task.depth, [&] {
       for (int k = 0; k < (Vectors > 2 ? 2 : 1); ++k)
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * step), 0, 2);
@@ -113,8 +122,10 @@ void panel(const PanelTask& task) {
 }
 
 template <Operands Kind, int... Size, int... Width>
-constexpr MicroKernels kernels_of(std::integer_sequence<int, Size...>, std::integer_sequence<int, Width...>) {
-  return {{tile<Kind, Size / kTileVectors + 1, Size % kTileVectors + 1>...}, {panel<Kind, Width + 1>...}};
+constexpr MicroKernels kernels_of(std::integer_sequence<int, Size...>,
+                                  std::integer_sequence<int, Width...>) {
+  return {{tile<Kind, Size / kTileVectors + 1, Size % kTileVectors + 1>...},
+          {panel<Kind, Width + 1>...}};
 }
 constexpr auto kSizes = std::make_integer_sequence<int, kTileRows * kTileVectors>();
 constexpr auto kWidths = std::make_integer_sequence<int, kTileVectors>();

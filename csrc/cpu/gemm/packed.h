@@ -37,7 +37,8 @@ class PackedGemm {
       prefetcher_->clear();
       Block left = fill(left_, depths);
       if (!left.data) {
-        if ((started && !epilogue.output.data && !epilogue.bounds) || depths.end() < matrix_.depth) continue;
+        if ((started && !epilogue.output.data && !epilogue.bounds) || depths.end() < matrix_.depth)
+          continue;
         left = left_, depths.count = 0;
       }
       if (matrix_.bf16) round_columns_to_bf16(left_, left, rows, depths.count), left = left_;
@@ -56,7 +57,8 @@ class PackedGemm {
 
   // Of a panel's first output.
   const float* weights(Index group, int output, int component, int depth) const {
-    const Index panel = group * blocks_of(matrix_.outputs, matrix_.panel_width) + output / matrix_.panel_width;
+    const Index panel =
+        group * blocks_of(matrix_.outputs, matrix_.panel_width) + output / matrix_.panel_width;
     const Index row =
         (panel * matrix_.components + component) * words(matrix_.depth) + words(depth);
     return matrix_.weights + row * matrix_.panel_width;
@@ -79,16 +81,19 @@ class PackedGemm {
       task.left = left.from(m * room_, 0);
       const float* panel = weights(group, outputs.first, m, depths.first);
       for (int first = outputs.first; first < outputs.end(); first += width, panel += next_panel) {
-        const float* next = first + width < outputs.end() ? panel + next_panel
-            : m + 1 < components   ? weights(group, outputs.first, m + 1, depths.first)
+        const float* next =
+            first + width < outputs.end()  ? panel + next_panel
+            : m + 1 < components           ? weights(group, outputs.first, m + 1, depths.first)
             : depths.end() < matrix_.depth ? weights(group, outputs.first, 0, depths.end())
                                            : weights(group, first, m, depths.end());
         task.ahead = reinterpret_cast<uintptr_t>(next);
         const int columns = std::min(width, outputs.end() - first);
         for (int j = 0; j < columns; j += kPanel) {
           task.result = sums.from(m * room_, first - outputs.first + j);
-          if (epilogue.output.data) task.epilogue.output.data = epilogue.output.data + first - outputs.first + j;
-          if (epilogue.residual.data) task.epilogue.residual.data = epilogue.residual.data + first - outputs.first + j;
+          if (epilogue.output.data)
+            task.epilogue.output.data = epilogue.output.data + first - outputs.first + j;
+          if (epilogue.residual.data)
+            task.epilogue.residual.data = epilogue.residual.data + first - outputs.first + j;
           task.right = {panel + j, width}, task.bias = biases ? biases + first + j : nullptr;
           panels[std::min(kTileVectors, blocks_of(columns - j, kLanes)) - 1](task);
         }

@@ -37,13 +37,16 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
         Single::in_range(row, g.height) ? pixels_of(input, entry, row, 0).data : nullptr;
     const int first_tap = from / g.channels, last_tap = (to - 1) / g.channels;
     // A short run, as in a stem, is copied in whole vectors while those stay inside the row.
-    const int vectors = blocks_of(to - from, kLanes), spanned = blocks_of(from + vectors * kLanes, g.channels);
+    const int vectors = blocks_of(to - from, kLanes),
+              spanned = blocks_of(from + vectors * kLanes, g.channels);
     for (int p = 0; p < pixels; ++p) {
       float* target = left.at(p, i * row_depth + from - depths.first);
       const int column = (x + p) * g.stride_w - g.padding_w;
       if (line && adjoining && vectors <= 3 && column >= 0 && column + spanned <= g.width) {
         const int count = std::min(pixels - p, (g.width - spanned - column) / g.stride_w + 1);
-        const auto copy_runs = vectors == 1 ? copy_vectors<1> : vectors == 2 ? copy_vectors<2> : copy_vectors<3>;
+        const auto copy_runs = vectors == 1   ? copy_vectors<1>
+                               : vectors == 2 ? copy_vectors<2>
+                                              : copy_vectors<3>;
         copy_runs(target, left.row, line + column * step + from, g.stride_w * step, count);
         p += count - 1;
         continue;

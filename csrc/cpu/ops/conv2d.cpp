@@ -29,8 +29,8 @@ struct Plan : Convolution {
     workers = workers_for(2.0 * (g.batch * count + 8) * depth * (weights.outputs + 32), threads);
     // Weights that stay in the cache allow small tiles, which do too.
     const bool light = depth * weights.outputs <= 1 << 16;
-    const int most_cells = (algorithm ? TUNE(12, 96) : 192) / (light ? 2 : algorithm ? 1 : kNarrowness);
-    output_blocks = blocks_of(weights.outputs, algorithm ? TUNE(14, 128) : 256 * kNarrowness);
+    const int most_cells = (algorithm ? 96 : 192) / (light ? 2 : algorithm ? 1 : kNarrowness);
+    output_blocks = blocks_of(weights.outputs, algorithm ? 128 : 256 * kNarrowness);
     tiles = blocks_of(count, most_cells);
     while (g.batch * tiles * blocks() % workers && g.batch * tiles * blocks() < 16 * workers) {
       output_blocks < weights.outputs / kPackedPanel ? ++output_blocks : ++tiles;
@@ -68,7 +68,7 @@ class Worker {
       : plan_(plan),
         g_(plan.geometry),
         epilogue_(epilogue),
-        gemm_(plan.weights, plan.tile_cells, plan.algorithm ? TUNE(10, 96) : kLongestChunk, arena),
+        gemm_(plan.weights, plan.tile_cells, plan.algorithm ? 96 : kLongestChunk, arena),
         sums_(
             take_sums(arena, Index(plan.weights.components) * plan.tile_cells,
                       blocks_of(blocks_of(plan.weights.outputs, kPackedPanel), plan.output_blocks) *
@@ -87,7 +87,7 @@ class Worker {
       if (depths.end() < plan_.weights.depth) {
         prefetch_input(input, tile, depths.end());
       } else {
-        if (!in_tiles.output.data) prefetch_output(tile, channels);
+        if (!in_tiles.output.data && g_.groups == 1) prefetch_output(tile, channels);
         if (next_tile != tile) prefetch_input(plan_.input, next_tile, 0);
       }
       return left_operand(input, tile, depths, left);
@@ -208,14 +208,21 @@ class Worker {
       const int count = std::min(depths.end() - i * channels, channels) - from;
       const int y = plan_.y_of(row) + i * g_.dilation_h - g_.padding_h;
       const float* map = pixels_of(input, entry, 0, 0).data + from;
+      const bool rows_inside = y >= 0 && y + 5 * down < height;
       int x = plan_.x_of(columns.first) - g_.padding_w, phase = across ? columns.first % across : 0;
       for (int p = 0; p < columns.count; ++p, ++x) {
         const float* taps[6];
+        const Index first = y * row_step + x * step, next = down * row_step + across * step;
+        if (rows_inside && x >= 0 && x + 5 * across < width) {
 #pragma GCC unroll 6
-        for (int k = 0; k < 6; ++k) {
-          const int tap_y = y + k * down, tap_x = x + k * across;
-          const bool inside = Single::in_range(tap_y, height) && Single::in_range(tap_x, width);
-          taps[k] = inside ? map + tap_y * row_step + tap_x * step : kZeros;
+          for (int k = 0; k < 6; ++k) taps[k] = map + first + k * next;
+        } else {
+#pragma GCC unroll 6
+          for (int k = 0; k < 6; ++k) {
+            const bool inside =
+                Single::in_range(y + k * down, height) && Single::in_range(x + k * across, width);
+            taps[k] = inside ? map + first + k * next : kZeros;
+          }
         }
         float* target = left.at(p, i * channels + from - depths.first);
         for_each_vector(count, [&](int c, int lanes) __attribute__((always_inline)) {

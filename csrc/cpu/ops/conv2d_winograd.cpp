@@ -198,8 +198,8 @@ Index conv2d_winograd(const Convolution& convolution, const Epilogue& epilogue,
                       winograd_cells(g.out_width, g.dilation_w);
   const Index weights = Index(g.channels) * g.out_channels;
   const int team = workers_for(double(cells) * kComponents * weights, resources.threads);
-  const bool shared = weights > TUNE(0, 128 * 128);
-  const int most = shared ? TUNE(1, 192) : weights > 64 * 80 ? TUNE(2, 24) : TUNE(3, 12);
+  const bool shared = weights > 128 * 128;
+  const int most = shared ? 192 : weights > 64 * 80 ? 24 : 12;
   const Index tiles = round_up(blocks_of(cells, most), shared ? 1 : team);
   const int tile_cells = round_up(int(blocks_of(cells, tiles)), kTileRows);
 

@@ -22,16 +22,16 @@ struct Plan : InvertedResidual {
     const DeformGeometry& g = geometry;
     hidden = g.channels, span = (g.kernel_h - 1) * g.dilation_h + 1;
     const double inputs = double(g.height) * g.width, outputs = double(g.out_height) * g.out_width;
-    workers =
-        workers_for(g.batch * hidden *
-                        (inputs * (expand.depth + 16) + outputs * (project.outputs + 4 * g.taps())),
-                    threads);
-    blocks = expand.weights && !project.weights ? blocks_of(hidden, TUNE(4, 128)) : 1;
+    workers = workers_for(g.batch * hidden *
+                              (inputs * (expand.depth + 16) +
+                               outputs * (project.outputs + 4 * g.taps() * depthwise.group)),
+                          threads);
+    blocks = expand.weights && !project.weights ? blocks_of(hidden, 128) : 1;
     block_channels =
         std::min(hidden, blocks_of(blocks_of(hidden, kPackedPanel), blocks) * kPackedPanel);
     // The rows in the window stay in the L2 cache.
-    const int fitting = TUNE(5, 1 << 16) / (span * g.stride_w * block_channels);
-    strips = blocks_of(g.out_width, std::clamp(fitting, 64, TUNE(6, 256)));
+    const int fitting = 1 << 16 / (span * g.stride_w * block_channels);
+    strips = blocks_of(g.out_width, std::clamp(fitting, 64, 256));
     const Index columns = g.batch * strips * blocks;
     // Each cut between bands repeats some rows of the first GEMM.
     bands = std::min<Index>(g.out_height, columns % workers && columns < 8 * workers
@@ -59,7 +59,7 @@ class Worker {
       expand_.emplace(plan.expand, widest_, plan.expand.depth, arena);
       ring_ = take_sums(arena, Index(plan.span) * widest_, plan.block_channels);
     }
-    if (plan.project.weights) project_.emplace(plan.project, plan.strip_columns, TUNE(18, 256), arena);
+    if (plan.project.weights) project_.emplace(plan.project, plan.strip_columns, 256, arena);
     sums_ =
         take_sums(arena, plan.strip_columns, project_ ? plan.project.outputs : plan.block_channels);
   }
@@ -91,15 +91,18 @@ class Worker {
     const Range depths = {0, plan_.expand.depth};
     const View& input = plan_.input;
     const float* const bounds = bounds_of(plan_.activation);
-    expand_->run(hidden_row(pixels.y), pixels.count, channels, [&](Block left, Range) {
-      expand_->prefetcher().add(input, input.at(pixels.entry, 0, pixels.y + 1, pixels.x),
-                                depths.count, 1, pixels.count);
-      if (!project_) prefetch(expand_->prefetcher(), epilogue_, outputs, channels);
-      if (plan_.epsilon < 0) return pixels.of(input, depths);
-      standardize(left, pixels.of(input, depths), pixels.count, depths.count, plan_.epsilon,
-                  [](Vec x, int, int) { return x; });
-      return left;
-    }, 0, {{}, {}, bounds});
+    expand_->run(hidden_row(pixels.y), pixels.count, channels,
+                 [&](Block left, Range) {
+                   expand_->prefetcher().add(input,
+                                             input.at(pixels.entry, 0, pixels.y + 1, pixels.x),
+                                             depths.count, 1, pixels.count);
+                   if (!project_) prefetch(expand_->prefetcher(), epilogue_, outputs, channels);
+                   if (plan_.epsilon < 0) return pixels.of(input, depths);
+                   standardize(left, pixels.of(input, depths), pixels.count, depths.count,
+                               plan_.epsilon, [](Vec x, int, int) { return x; });
+                   return left;
+                 },
+                 0, {{}, {}, bounds});
     if (!bounds) activate(plan_.activation, hidden_row(pixels.y), pixels.count, channels);
   }
 
@@ -116,16 +119,19 @@ class Worker {
   void project(InputRows& source, Pixels pixels) const {
     const Range outputs = {0, plan_.project.outputs};
     const TileEpilogue in_tiles = in_registers(epilogue_, pixels, outputs);
-    project_->run(sums_, pixels.count, outputs, [&](Block left, Range depths) {
-      if (!depths.first) prefetch(project_->prefetcher(), epilogue_, pixels, outputs);
-      if (!plan_.depthwise.weights) return hidden_row(pixels.y).from(0, depths.first);
-      if (!expand_) prefetch_next_rows(pixels, depths);
-      for (int i = 0; depths.first && i < g_.kernel_h; ++i) {
-        if (source.rows[i]) source.rows[i] += project_->chunk();
-      }
-      depthwise_row(g_, plan_.depthwise, source, {pixels.x, pixels.count}, depths, left);
-      return left;
-    }, 0, in_tiles);
+    project_->run(
+        sums_, pixels.count, outputs,
+        [&](Block left, Range depths) {
+          if (!depths.first) prefetch(project_->prefetcher(), epilogue_, pixels, outputs);
+          if (!plan_.depthwise.weights) return hidden_row(pixels.y).from(0, depths.first);
+          if (!expand_) prefetch_next_rows(pixels, depths);
+          for (int i = 0; depths.first && i < g_.kernel_h; ++i) {
+            if (source.rows[i]) source.rows[i] += project_->chunk();
+          }
+          depthwise_row(g_, plan_.depthwise, source, {pixels.x, pixels.count}, depths, left);
+          return left;
+        },
+        0, in_tiles);
     if (!in_tiles.output.data) finish(epilogue_, pixels, outputs, sums_);
   }
 

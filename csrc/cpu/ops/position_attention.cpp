@@ -2,7 +2,8 @@
 //
 // A thread owns a strip of one side (queries going forward, keys going back), with vectors along
 // its pixels, so that a softmax needs no sums across lanes. It walks the other side in packed
-// blocks, and each block of the attention matrix lives and dies in the L1 cache. Logarithms are to base 2.
+// blocks, and each block of the attention matrix lives and dies in the L1 cache. Logarithms are to
+// base 2.
 
 #include "cpu/ops/position_attention.h"
 

@@ -1,7 +1,6 @@
 """1×1, depthwise and 1×1 convolutions run as one kernel if what lies between them is large."""
 
 import math
-import os
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from pano_kernels.inference.shapes import layer_of
 from pano_kernels.ops import fused
 
 # In floats. A smaller hidden feature map stays in the cache anyway, and more weights do not.
-_SMALLEST_HIDDEN, _MOST_WEIGHTS = int(os.environ.get("T7", 2**18)), int(os.environ.get("T8", 2**20))
+_SMALLEST_HIDDEN, _MOST_WEIGHTS = 2**16, 2**20
 _EPILOGUE = "residual", "activation", "parameters", "final_activation", "final_parameters"
 
 

@@ -64,6 +64,14 @@ class Conv2d(WithAffine):
         )
 
     @property
+    def has_narrow_groups(self) -> bool:
+        """They run as a depthwise layer does, since each would fill little of a GEMM's tile."""
+        channels, depth, *kernel = self.weight.shape
+        window = kernel == [3, 3] and self.stride[1] <= 2 and self.dilation[1] == 1
+        square = channels == depth * self.groups and channels % VECTOR == 0
+        return window and square and self.groups > 1 and depth in (4, 8) and not self.bf16
+
+    @property
     def has_prologue(self) -> bool:
         return self.scale is not None or self.shift is not None
 
@@ -127,7 +135,7 @@ class Conv2d(WithAffine):
         return min(costs, key=costs.__getitem__)
 
     def launch(self, output: Tensor) -> None:
-        if self.is_depthwise:
+        if self.is_depthwise or self.has_narrow_groups:
             kept = InvertedResidual.__dataclass_fields__.keys() & vars(self)
             shared = {name: getattr(self, name) for name in kept}
             InvertedResidual(depthwise=self.weight, depthwise_bias=self.bias, **shared).launch(
@@ -150,7 +158,7 @@ class Conv2d(WithAffine):
 
     def describe(self) -> list[str]:
         kind = "depthwise" if self.is_depthwise else "grouped" * (self.groups > 1)
-        algorithm = "" if self.is_depthwise else _ALGORITHMS[self.algorithm()]
+        algorithm = "" if self.is_depthwise or self.has_narrow_groups else _ALGORITHMS[self.algorithm()]
         layer = " ".join(filter(None, ["{}×{}".format(*self.weight.shape[2:]), kind, algorithm]))
         return [*self.describe_affine(), self.input_activation, layer, *super().describe()]
 

@@ -84,8 +84,7 @@ def _panel_width() -> int:
 
 def merged_groups(outputs: int, groups: int) -> int:
     """How many are left once narrow ones are joined, with zeros between, to fill a vector."""
-    lanes = VECTOR if native.instruction_set() == "avx512" else VECTOR // 2
-    fewer = (n for n in range(groups, 0, -1) if groups % n == 0 and outputs // n >= lanes)
+    fewer = (n for n in range(groups, 0, -1) if groups % n == 0 and outputs // n >= VECTOR)
     return next(fewer, 1)
 
 
@@ -134,14 +133,15 @@ def matrix(
 
 def _depthwise(weight: Tensor, bias: Tensor | None) -> Tensor:
     biases = weight.new_zeros(len(weight)) if bias is None else bias
-    return padded(torch.cat([weight.flatten(1).T, biases[None]]))
+    rows = padded(torch.cat([weight.transpose(1, 2).flatten(1).T, biases[None]]))
+    return rows.unflatten(1, (-1, VECTOR)).transpose(0, 1).contiguous()
 
 
 def depthwise(
     weight: Tensor | None, bias: Tensor | None, activation: tuple[int, int] = (0, 0)
 ) -> tuple[Any, ...]:
-    """Depthwise, from any [C, 1, kh, kw]."""
+    """Depthwise, from [C, C / groups, kh, kw]."""
     if weight is None:
-        return 0, 0, activation
+        return 0, 1, activation
     rows = once(_depthwise, weight, bias)
-    return rows.data_ptr(), rows.shape[1], activation
+    return rows.data_ptr(), weight.shape[1], activation
