@@ -47,7 +47,7 @@ class Stitch(Resampling):
     @functools.cached_property
     def maps(self):
         """[cameras, 3 or 5, h, w], out of the lookup table."""
-        lut = self.stitcher.cpu().table
+        lut = self.stitcher.cpu().lut
         runs = torch.arange(len(lut.starts) - 1).repeat_interleave(lut.starts.diff())
         dense = torch.zeros(lut.camera_count, len(lut.starts) - 1, *lut.samples.shape[1:])
         dense[lut.cameras, runs] = lut.samples

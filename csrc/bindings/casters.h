@@ -33,10 +33,10 @@ PANO_ARGUMENT(pano::Address<pano::Index>);
 PANO_ARGUMENT(pano::DeformGeometry);
 PANO_ARGUMENT(pano::Resize);
 PANO_ARGUMENT(pano::LossTensors);
-PANO_ARGUMENT(pano::Picture);
+PANO_ARGUMENT(pano::Image);
 PANO_ARGUMENT(pano::Remap);
 PANO_ARGUMENT(pano::RemapGradients);
-PANO_ARGUMENT(pano::StitchTable);
+PANO_ARGUMENT(pano::LookupTable);
 PANO_ARGUMENT(pano::Stitch);
 PANO_ARGUMENT(pano::Address<short>);
 PANO_ARGUMENT(pano::Lines);
@@ -88,14 +88,14 @@ inline void from_python(pybind11::handle source, Resize& r) {
 
 inline void from_python(pybind11::handle source, LossTensors& loss) {
   Address<Index> labels;
-  Address<float> weights, log_sums;
+  Address<float> weights, logsumexp;
   Index ignored;
-  unpack(source, labels, weights, ignored, log_sums);
-  loss = {labels.data, weights.data, ignored, log_sums.data};
+  unpack(source, labels, weights, ignored, logsumexp);
+  loss = {labels.data, weights.data, ignored, logsumexp.data};
 }
 
-inline void from_python(pybind11::handle source, Picture& picture) {
-  unpack(source, picture.view, picture.height, picture.width);
+inline void from_python(pybind11::handle source, Image& image) {
+  unpack(source, image.view, image.height, image.width);
 }
 
 inline void from_python(pybind11::handle source, Remap& r) {
@@ -111,28 +111,28 @@ inline void from_python(pybind11::handle source, RemapGradients& gradients) {
   gradients.coords = coords.data;
 }
 
-inline void from_python(pybind11::handle source, StitchTable& table) {
+inline void from_python(pybind11::handle source, LookupTable& lut) {
   Address<int> starts, cameras;
   Address<float> samples;
-  unpack(source, starts, cameras, samples, table.fields, table.pixels, table.wrap);
-  table.starts = starts.data, table.cameras = cameras.data, table.samples = samples.data;
+  unpack(source, starts, cameras, samples, lut.fields, lut.pixels, lut.wrap);
+  lut.starts = starts.data, lut.cameras = cameras.data, lut.samples = samples.data;
 }
 
 inline void from_python(pybind11::handle source, Stitch& s) {
   pybind11::tuple frames;
   Address<float> gains, affine;
   s = {};
-  unpack(source, frames, s.table, s.batch, s.channels, gains, affine);
-  if (frames.size() > kMostCameras) throw pybind11::value_error("too many cameras");
+  unpack(source, frames, s.lut, s.batch, s.channels, gains, affine);
+  if (frames.size() > kMaxCameras) throw pybind11::value_error("too many cameras");
   for (const pybind11::handle frame : frames) from_python(frame, s.frames[s.cameras++]);
   s.gains = gains.data, s.affine = affine.data;
 }
 
 inline void from_python(pybind11::handle source, Lines& lines) {
   Address<short> steps;
-  Address<float> table;
-  unpack(source, lines.batch, lines.height, lines.width, steps, table);
-  lines.steps = steps.data, lines.table = table.data;
+  Address<float> samples;
+  unpack(source, lines.batch, lines.height, lines.width, steps, samples);
+  lines.steps = steps.data, lines.samples = samples.data;
 }
 
 }  // namespace pano

@@ -52,7 +52,7 @@ std::string size_text(int height, int width) {
   return std::to_string(height) + "x" + std::to_string(width);
 }
 
-Picture image_of(const pano_frame& frame, const StitchFile& file, int camera) {
+Image image_of(const pano_frame& frame, const StitchFile& file, int camera) {
   const int height = file.frame_side(camera, 0), width = file.frame_side(camera, 1);
   const int depth = frame.format >= PANO_RGBA ? 4 : 3;
   const char* error = !frame.pixels                             ? "it has no pixels"
@@ -98,12 +98,12 @@ int pano_stitch(const pano_pipeline* p, const pano_frame* frames, int count, flo
                                               " frames, got " + std::to_string(count));
     Stitch stitch = {};
     for (int i = 0; i < count; ++i) stitch.frames[i] = image_of(frames[i], file, i);
-    stitch.table = {p->section<int>(file.starts),
-                    p->section<int>(file.cameras),
-                    p->section<float>(file.samples),
-                    file.header.fields,
-                    file.pixels(),
-                    file.header.wrap != 0};
+    stitch.lut = {p->section<int>(file.starts),
+                  p->section<int>(file.cameras),
+                  p->section<float>(file.samples),
+                  file.header.fields,
+                  file.pixels(),
+                  file.header.wrap != 0};
     stitch.batch = 1, stitch.cameras = count, stitch.channels = 3;
     stitch.affine = p->section<float>(file.affine);
     cuda::stitch_forward(stitch, {input, kFloat32, {0, file.pixels(), 1, 0}}, {p->device, stream});

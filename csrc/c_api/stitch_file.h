@@ -62,7 +62,7 @@ class StitchFile {
 
   size_t lay_out() {
     const Header& h = header;
-    require(within(h.cameras, 1, kMostCameras) && within(h.height, 1, kMaxSide) &&
+    require(within(h.cameras, 1, kMaxCameras) && within(h.height, 1, kMaxSide) &&
                 within(h.width, 1, kMaxSide) && within(h.margin, 0, h.width) &&
                 within(h.classes, 1, 256) && h.entries >= 0 && (h.fields == 3 || h.fields == 5),
             "its header is damaged");

@@ -8,7 +8,7 @@
 namespace pano {
 
 // The Lanes of one CUDA thread, or of one float on a CPU.
-struct Single {
+struct ScalarLanes {
   typedef float Float;
   typedef int Int;
   typedef bool Mask;

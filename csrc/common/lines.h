@@ -9,8 +9,8 @@ namespace pano {
 struct Lines {
   Index batch;
   int height, width;
-  short* steps;  // where each line's largest sample lies, or 0
-  float* table;  // those samples, or their gradient
+  short* steps;    // where each line's largest sample lies, or 0
+  float* samples;  // those samples, or their gradient
 };
 
 // It lies `fraction` of the way between two pixels, which count from the line's start.

@@ -6,14 +6,14 @@
 namespace pano {
 
 // [B, C, height, width], with either its columns or its channels next to each other.
-struct Picture {
+struct Image {
   View view;
   int height, width;
 };
 
 // Outputs and their gradients are dense [B, C, pixels].
 struct Remap {
-  Picture image;
+  Image image;
   const float* coords;  // an (x, y) for each pixel
   Index coords_step;    // from one entry of the batch to the next; 0 if they share
   Index batch, pixels;
@@ -29,14 +29,14 @@ struct RemapGradients {
   float* coords;
 };
 
-const int kRun = 32, kMostCameras = 32;
+const int kRun = 32, kMaxCameras = 32;
 
 // The lookup table. The output is cut into runs of kRun pixels, and each run has an entry for each
 // camera that it reads. An entry holds `fields` rows of kRun values; a pixel that skips the camera
 // has weight 0.
 enum Field { kCentreX, kCentreY, kWeight, kBoxWidth, kBoxHeight };
 
-struct StitchTable {
+struct LookupTable {
   const int* starts;  // each run's first entry, then their number
   const int* cameras;
   const float* samples;
@@ -50,8 +50,8 @@ struct StitchTable {
 };
 
 struct Stitch {
-  Picture frames[kMostCameras];
-  StitchTable table;
+  Image frames[kMaxCameras];
+  LookupTable lut;
   Index batch;
   int cameras, channels;
   const float* gains;   // [batch, cameras], or null
@@ -64,11 +64,11 @@ struct Stitch {
 
 // The four pixels around a position.
 template <class Lanes>
-struct Around {
+struct BilinearTaps {
   typedef typename Lanes::Float Float;
   Neighbours<Lanes> y, x;
 
-  PANO_INLINE Around(Float at_x, Float at_y, const Picture& image, bool wrap)
+  PANO_INLINE BilinearTaps(Float at_x, Float at_y, const Image& image, bool wrap)
       : y(neighbours<Lanes>(typename Lanes::Int(), at_y, image.height, false)),
         x(neighbours<Lanes>(typename Lanes::Int(), at_x, image.width, wrap)) {}
 
@@ -132,11 +132,11 @@ template <class Lane>
 struct Box {
   float x, y, weight, width, height;
 
-  PANO_INLINE Box(const StitchTable& table, Index entry, int lane) {
-    const float* values = table.field(entry, kCentreX) + lane;
+  PANO_INLINE Box(const LookupTable& lut, Index entry, int lane) {
+    const float* values = lut.field(entry, kCentreX) + lane;
     x = values[kCentreX * kRun], y = values[kCentreY * kRun], weight = values[kWeight * kRun];
-    width = table.fields > kBoxWidth ? values[kBoxWidth * kRun] : 1;
-    height = table.fields > kBoxWidth ? values[kBoxHeight * kRun] : 1;
+    width = lut.fields > kBoxWidth ? values[kBoxWidth * kRun] : 1;
+    height = lut.fields > kBoxWidth ? values[kBoxHeight * kRun] : 1;
   }
 
   static PANO_INLINE int within(int index, int size) {
@@ -145,7 +145,7 @@ struct Box {
 
   // Calls visit(row, column, weight) for each pixel under the box.
   template <class Visit>
-  PANO_INLINE void for_each_pixel(const Picture& image, bool wrap, float gain, Visit visit) const {
+  PANO_INLINE void for_each_pixel(const Image& image, bool wrap, float gain, Visit visit) const {
     const Span<Lane> down(y, height), across(x, width);
     const float scale = gain * weight / (width * height);
     for (int i = 0; i < down.count; ++i) {

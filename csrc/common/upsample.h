@@ -8,7 +8,7 @@ namespace pano {
 const float kLowestLogit = -1e38f;
 
 // An output pixel lies `fraction` of the way from source pixel `low` to the next.
-struct Between {
+struct LerpIndex {
   int low;
   float fraction;
 };
@@ -28,12 +28,12 @@ struct ResizeAxis {
 
   PANO_INLINE int next(int low) const { return low + (low + 1 < source); }
 
-  PANO_INLINE Between locate(int index) const {
+  PANO_INLINE LerpIndex locate(int index) const {
     // Fused by hand, so that every caller rounds alike.
     const float exact = PANO_MATH(fmaf)(step, index + origin, -origin),
                 position = exact < 0 ? 0 : exact;
     const int low = position < source ? int(position) : source - 1;
-    const Between result = {low, position - low};
+    const LerpIndex result = {low, position - low};
     return result;
   }
 
@@ -60,12 +60,12 @@ struct Resize {
   }
 };
 
-// Labels and `log_sums` are contiguous tensors of the output's size. `weights` may be null.
+// Labels and `logsumexp` are contiguous tensors of the output's size. `weights` may be null.
 struct LossTensors {
   const Index* labels;
   const float* weights;
   Index ignored;
-  float* log_sums;
+  float* logsumexp;
 };
 
 // Labels as bytes: class c becomes of_class[c], and a pixel that is not `seen` 255.
@@ -75,7 +75,7 @@ struct ByteLabels {
 };
 
 template <class Float, class Fraction>
-PANO_INLINE Float between(Float low, Float high, Fraction fraction) {
+PANO_INLINE Float lerp(Float low, Float high, Fraction fraction) {
   return low * (1.0f - fraction) + high * fraction;
 }
 

@@ -56,7 +56,7 @@ struct PackedMatrix {
   bool bf16;       // whether each float holds the bfloat16 of two depths
 };
 
-// In the order of ACTIVATIONS in ops/fused/epilogue.py.
+// In the order of ACTIVATIONS in ops/fused/activations.py.
 enum ActivationKind {
   kIdentity,
   kRelu,
@@ -142,8 +142,8 @@ struct Predictor {
   X(deform_backward, const DeformGeometry&, const DeformTensors&, const View& grad_output, \
     const DeformTensors& gradients, Index window_bytes) \
   X(position_forward, const AttentionSizes&, const AttentionTensors&, const View& bias, \
-    Address<float> log_sums) \
-  X(position_backward, const AttentionSizes&, const AttentionTensors&, Address<float> log_sums, \
+    Address<float> logsumexp) \
+  X(position_backward, const AttentionSizes&, const AttentionTensors&, Address<float> logsumexp, \
     const AttentionTensors& gradients) \
   X(gram, const MatrixSizes&, const View& left, const View& right, bool symmetric, int parts, \
     Address<float> sums) \

@@ -56,7 +56,7 @@ void upsample_argmax(const Resize& resize, Address<Index> classes, Queue queue);
 
 void upsample_labels(const Resize& resize, const ByteLabels& labels, Queue queue);
 
-// Fills `log_sums`, and a (loss, weight) pair of `partials` for each source row and 256 output
+// Fills `logsumexp`, and a (loss, weight) pair of `partials` for each source row and 256 output
 // columns.
 void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float> partials,
                    Queue queue);

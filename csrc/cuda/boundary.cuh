@@ -42,14 +42,14 @@ __global__ void __launch_bounds__(kThreads) boundary_kernel(LineParams params) {
     const float value = low + sample.fraction * (__ldg(values + sample.high) - low);
     if (value > best) best = value, best_step = step;
   }
-  params.lines.table[t.index] = best;
+  params.lines.samples[t.index] = best;
   params.lines.steps[t.index] = short(best_step);
 }
 
 __global__ void __launch_bounds__(kThreads) boundary_scatter_kernel(LineParams params) {
   const LineThread t(params);
   if (t.end >= t.pixels) return;
-  const float grad = params.lines.table[t.index];
+  const float grad = params.lines.samples[t.index];
   const int step = params.lines.steps[t.index], width = params.lines.width;
   if (grad == 0 || step == 0) return;
   const LineSample sample = t.line(width).at(step);

@@ -39,7 +39,7 @@ void run(const DeformTile& tile, const DeformTileGradients* gradients, Queue que
   params.row_step = tile.planar ? 1 : Index(g.groups) * tile.group_columns;
   params.column_step = tile.planar ? g.batch * g.out_height * g.out_width : 1;
 
-  // Single atomic adds coalesce only if neighbouring threads take neighbouring channels.
+  // ScalarLanes atomic adds coalesce only if neighbouring threads take neighbouring channels.
   const bool single_adds = gradients && gradients->input && !gradients->vector_atomics;
   const int lanes = tile.padded_segment % 4 || single_adds ? 1 : 4;
   const int vectors = tile.padded_segment / lanes;

@@ -116,10 +116,10 @@ PANO_INLINE void locate(const DeformParams& params, const Block& block, SharedSa
     const Sample& s = samples[i];
     if (!s.valid) continue;
     const Slot& slot = smem.slots[s.slot];
-    const Neighbours<Single> y =
-        neighbours<Single>(slot.row + s.y * g.stride_h, offsets[i], g.height, false);
-    const Neighbours<Single> x =
-        neighbours<Single>(slot.column + s.x * g.stride_w, offsets[kRounds + i], g.width, g.wrap);
+    const Neighbours<ScalarLanes> y =
+        neighbours<ScalarLanes>(slot.row + s.y * g.stride_h, offsets[i], g.height, false);
+    const Neighbours<ScalarLanes> x = neighbours<ScalarLanes>(
+        slot.column + s.x * g.stride_w, offsets[kRounds + i], g.width, g.wrap);
     const Pack<int, 4> corners = {
         {y.low_inside && x.low_inside ? y.low * g.width + x.low : -1,
          y.low_inside && x.high_inside ? y.low * g.width + x.high : -1,

@@ -23,8 +23,8 @@ PixelGrid grid_for(const View& output, Index pixels, int channels) {
 
 void launch_stitch(const char* name, void (*kernel)(StitchParams), const Stitch& stitch,
                    const View& output, Index unseen, Queue queue) {
-  const StitchParams params = {stitch, grid_for(output, stitch.table.pixels, stitch.channels),
-                               output, unseen};
+  const StitchParams params = {stitch, grid_for(output, stitch.lut.pixels, stitch.channels), output,
+                               unseen};
   launch(name, kernel, stitch.batch * params.grid.strips, params, queue);
 }
 

@@ -61,10 +61,11 @@ struct PixelThread {
 };
 
 // The corners of one output pixel in one entry of the batch.
-struct Corners : Around<Single> {
+struct Corners : BilinearTaps<ScalarLanes> {
   PANO_INLINE Corners(const Remap& r, Index entry, Index pixel)
-      : Around<Single>(r.coords[entry * r.coords_step + 2 * pixel],
-                       r.coords[entry * r.coords_step + 2 * pixel + 1], r.image, r.wrap) {}
+      : BilinearTaps<ScalarLanes>(r.coords[entry * r.coords_step + 2 * pixel],
+                                  r.coords[entry * r.coords_step + 2 * pixel + 1], r.image,
+                                  r.wrap) {}
 
   PANO_INLINE Index index(const View& view, Index entry, int corner) const {
     return inside(corner) ? view.at(entry, 0, row(corner), column(corner)) : 0;
@@ -176,15 +177,15 @@ __global__ void __launch_bounds__(kThreads) remap_coords_gradient_kernel(RemapPa
 // Calls visit(pixel's address, step between its channels, weight) for all that a pixel reads.
 template <class T, class Visit>
 PANO_INLINE void for_each_source(const Stitch& s, const PixelThread& t, Visit visit) {
-  const int* starts = s.table.starts + t.pixel / kRun;
+  const int* starts = s.lut.starts + t.pixel / kRun;
   for (int item = starts[0], end = starts[1]; item < end; ++item) {
-    const Box<Single> box(s.table, item, int(t.pixel % kRun));
-    const int camera = s.table.cameras[item];
-    const Picture frame = s.frames[camera];
+    const Box<ScalarLanes> box(s.lut, item, int(t.pixel % kRun));
+    const int camera = s.lut.cameras[item];
+    const Image frame = s.frames[camera];
     if (box.weight == 0 || !frame.view.data) continue;
     T* data = static_cast<T*>(frame.view.data) + t.entry * frame.view.stride[0];
     box.for_each_pixel(
-        frame, s.table.wrap, s.gain(t.entry, camera), [&](int row, int column, float weight) {
+        frame, s.lut.wrap, s.gain(t.entry, camera), [&](int row, int column, float weight) {
           visit(data + frame.view.at(0, 0, row, column), frame.view.stride[1], weight);
         });
   }
@@ -194,7 +195,7 @@ template <class T, class Result>
 __global__ void __launch_bounds__(kThreads) stitch_kernel(StitchParams params) {
   const Stitch& s = params.stitch;
   const PixelThread t(params.grid);
-  if (t.pixel >= s.table.pixels) return;
+  if (t.pixel >= s.lut.pixels) return;
   for (int first = t.first_channel; first < s.channels; first += t.channel_step) {
     float acc[kChannelsPerThread] = {};
     for_each_source<const T>(s, t, [&](const T* pixel, Index step, float weight) {
@@ -214,7 +215,7 @@ __global__ void __launch_bounds__(kThreads) stitch_kernel(StitchParams params) {
 __global__ void __launch_bounds__(kThreads) stitch_scatter_kernel(StitchParams params) {
   const Stitch& s = params.stitch;
   const PixelThread t(params.grid);
-  if (t.pixel >= s.table.pixels) return;
+  if (t.pixel >= s.lut.pixels) return;
   for (int first = t.first_channel; first < s.channels; first += t.channel_step) {
     float grad[kChannelsPerThread] = {};
     t.for_each_from(first, s.channels, [&](int k, int c) {
@@ -232,14 +233,14 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) stitch_labels_kernel(StitchParams params) {
   const Stitch& s = params.stitch;
   const PixelThread t(params.grid);
-  if (t.pixel >= s.table.pixels) return;
+  if (t.pixel >= s.lut.pixels) return;
   T label = T(params.unseen);
   float max_weight = 0;
-  const int* starts = s.table.starts + t.pixel / kRun;
+  const int* starts = s.lut.starts + t.pixel / kRun;
   for (int item = starts[0], end = starts[1]; item < end; ++item) {
-    const Box<Single> box(s.table, item, int(t.pixel % kRun));
-    const Picture labels = s.frames[s.table.cameras[item]];
-    Around<Single> at(box.x, box.y, labels, s.table.wrap);
+    const Box<ScalarLanes> box(s.lut, item, int(t.pixel % kRun));
+    const Image labels = s.frames[s.lut.cameras[item]];
+    BilinearTaps<ScalarLanes> at(box.x, box.y, labels, s.lut.wrap);
     at.move_to_nearest();
     if (box.weight <= max_weight || !at.inside(0)) continue;
     max_weight = box.weight;

@@ -46,7 +46,7 @@ template <class T>
 struct Column {
   Index entry;
   int source_y, x, first_y, end_y;
-  Between across;
+  LerpIndex across;
 
   PANO_INLINE explicit Column(const UpsampleParams& params) {
     const Resize& r = params.resize;
@@ -68,11 +68,11 @@ struct Column {
     for (int i = 0; i < kRowsPerThread; ++i) fractions[i] = r.y.locate(y + i).fraction;
 #pragma unroll 4
     for (int c = 0; c < r.classes; ++c) {
-      const float top = between(cell.corner(c, 0), cell.corner(c, cell.right), across.fraction);
-      const float bottom = between(cell.corner(c, cell.down),
-                                   cell.corner(c, cell.down + cell.right), across.fraction);
+      const float top = lerp(cell.corner(c, 0), cell.corner(c, cell.right), across.fraction);
+      const float bottom =
+          lerp(cell.corner(c, cell.down), cell.corner(c, cell.down + cell.right), across.fraction);
 #pragma unroll
-      for (int i = 0; i < kRowsPerThread; ++i) visit(c, i, between(top, bottom, fractions[i]));
+      for (int i = 0; i < kRowsPerThread; ++i) visit(c, i, lerp(top, bottom, fractions[i]));
     }
   }
 };
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kThreads) upsample_loss_kernel(UpsampleParams 
     for (int i = 0; i < kRowsPerThread; ++i) {
       if (y + i >= column.end_y) break;
       const float logarithm = logf(exp_sum[i]), weight = label_weight(params, labels[i]);
-      params.loss.log_sums[params.resize.output_at(column.entry, y + i, column.x)] =
+      params.loss.logsumexp[params.resize.output_at(column.entry, y + i, column.x)] =
           running_max[i] + logarithm;
       if (labels[i] != params.loss.ignored)
         acc[0] += weight * (running_max[i] - chosen[i] + logarithm);
@@ -184,18 +184,18 @@ __global__ void __launch_bounds__(kThreads) upsample_loss_backward_kernel(Upsamp
       float left[kClassesPerThread], right[kClassesPerThread];
 #pragma unroll
       for (int i = 0; i < kClassesPerThread; ++i) {
-        left[i] = between(corners[i][0], corners[i][2], down);
-        right[i] = between(corners[i][1], corners[i][3], down);
+        left[i] = lerp(corners[i][0], corners[i][2], down);
+        right[i] = lerp(corners[i][1], corners[i][3], down);
       }
       for (int x = first_x; x < end_x; ++x) {
         const Index index = r.output_at(entry, y, x), label = params.loss.labels[index];
-        const float log_sum = params.loss.log_sums[index], across = r.x.locate(x).fraction;
+        const float log_sum = params.loss.logsumexp[index], across = r.x.locate(x).fraction;
         if (label == params.loss.ignored) continue;
         const float weight =
             label_weight(params, label) * row_weight * bilinear_weight(r.x, own_x, low_x, across);
 #pragma unroll
         for (int i = 0; i < kClassesPerThread; ++i) {
-          const float excess = between(left[i], right[i], across) - log_sum;
+          const float excess = lerp(left[i], right[i], across) - log_sum;
           acc[i] += weight * (__expf(excess > 0 ? 0 : excess) - (first_class + i == int(label)));
         }
       }

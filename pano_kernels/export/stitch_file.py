@@ -38,7 +38,7 @@ def write_stitch_file(
     stitcher = copy.deepcopy(stitcher).cpu()
     columns = torch.arange(-margin, width + margin) % width
     lut = LookupTable.pack(
-        (each[..., columns] for each in stitcher.table.unpack()), stitcher.table.wrap
+        (each[..., columns] for each in stitcher.lut.unpack()), stitcher.lut.wrap
     )
 
     entries, fields, _ = lut.samples.shape

@@ -103,7 +103,7 @@ class Stitcher(ConstantBuffers):
         self.to(device)
 
     @property
-    def table(self) -> LookupTable:
+    def lut(self) -> LookupTable:
         return LookupTable(self.starts, self.cameras, self.samples, *self._lut_metadata)
 
     def forward(self, frames: Frames) -> Tensor:
@@ -135,7 +135,7 @@ class Stitcher(ConstantBuffers):
     def labels(self, label_maps: Frames) -> Tensor:
         """[B, h, w] from one integer [B, H, W] for each source: its owner's label, or 255."""
         maps = [each[:, None] for each in self._ordered_frames(label_maps, "B, H, W")]
-        return stitch_labels(maps, self.table, UNSEEN)
+        return stitch_labels(maps, self.lut, UNSEEN)
 
     def labels_from_scores(self, scores: Frames) -> Tensor:
         """int64 [B, h, w]: the best class in the blend of each source's [B, C, H, W], or 255."""
@@ -163,7 +163,7 @@ class Stitcher(ConstantBuffers):
     ) -> Tensor:
         if self.taps is not None:
             return self.taps(frames, gains, affine)
-        return stitch(frames, self.table, gains, affine)
+        return stitch(frames, self.lut, gains, affine)
 
     def _ordered_frames(self, frames: Frames, layout: str) -> list[Tensor]:
         names = [getattr(source, "name", "the panorama") for source in self.sources]

@@ -201,13 +201,17 @@ def by_channel(m, x):
 
 def masked(m, x, hidden=0):
     rows = torch.arange(x.shape[2] * x.shape[3])
-    return F.scaled_dot_product_attention(*heads(m, x), (rows[:, None] - rows).abs() < rows[:, None] + 1 - hidden)
+    return F.scaled_dot_product_attention(
+        *heads(m, x), (rows[:, None] - rows).abs() < rows[:, None] + 1 - hidden
+    )
 
 
 def biased_in_windows(m, x):
     q, k, v = heads(m, x)
     ramp = torch.arange(q.shape[2] ** 2).view(q.shape[2], -1).float()
-    scores = (q @ k.mT + ramp.sin()).view(-1, *ramp.shape) + torch.stack([ramp.cos(), ramp * 0]).repeat(len(x), 1, 1)
+    scores = (q @ k.mT + ramp.sin()).view(-1, *ramp.shape) + torch.stack(
+        [ramp.cos(), ramp * 0]
+    ).repeat(len(x), 1, 1)
     return scores.view(len(x), 2, *ramp.shape).softmax(-1) @ v
 
 

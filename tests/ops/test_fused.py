@@ -383,7 +383,14 @@ def test_attention(bf16, rng, backend):
         bias[:, :, ::2, :-1] = -torch.inf
         scores = 0.2 * query @ keys.mT + (0 if width == 18 else bias)
         expected = (scores.softmax(3) @ values).mT.reshape(x.shape)
-        named = {"bias": None if width == 18 else bias, "key": key, "value": value, "heads": heads, "scale": 0.2, "bf16": bf16}
+        named = {
+            "bias": None if width == 18 else bias,
+            "key": key,
+            "value": value,
+            "heads": heads,
+            "scale": 0.2,
+            "bf16": bf16,
+        }
         check(rng, fused.attention, expected, 2e-2 if bf16 else 2e-5, input=x, **named)
 
 

@@ -91,12 +91,12 @@ __attribute__((flatten)) void tile(const DeformGeometry& g, const Depthwise& fil
         return fetch(line + (first - first_x) * pixel_step + k * step);
       });
     }
-  } else if (Width && !g.wrap && Single::in_range(left + Width / 2 * spacing, g.width)) {
+  } else if (Width && !g.wrap && ScalarLanes::in_range(left + Width / 2 * spacing, g.width)) {
     // At an edge, what lies outside reads a pixel inside, and is masked.
     Index offsets[kInputs];
     IntVec masks[kInputs];
     for (int k = 0; k < kInputs; ++k) {
-      const bool inside = k < needed && Single::in_range(left + k * spacing, g.width);
+      const bool inside = k < needed && ScalarLanes::in_range(left + k * spacing, g.width);
       offsets[k] = (left + (inside ? k : Width / 2) * spacing - source.first_x) * source.step;
       masks[k] = IntVec{} - inside;
     }
@@ -109,9 +109,9 @@ __attribute__((flatten)) void tile(const DeformGeometry& g, const Depthwise& fil
   for (; c < channels.count; c += kLanes) {
     run(c, [&](const float* line, int first, int k, auto fetch) {
       int at = first + k * spacing;
-      if (__builtin_expect(!Single::in_range(at, g.width) || k >= needed, 0)) {
+      if (__builtin_expect(!ScalarLanes::in_range(at, g.width) || k >= needed, 0)) {
         if (!g.wrap) return Vec{};
-        at = Single::modulo(at, g.width);
+        at = ScalarLanes::modulo(at, g.width);
       }
       const float* pixel = line + (at - source.first_x) * source.step;
       return Group > 1 ? fetch(pixel) : load_some(pixel + c, channels.count - c);

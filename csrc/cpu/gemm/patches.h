@@ -34,7 +34,7 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
     const int to = std::min(depths.end() - i * row_depth, row_depth);
     const int row = y * g.stride_h + i * g.dilation_h - g.padding_h;
     const float* line =
-        Single::in_range(row, g.height) ? pixels_of(input, entry, row, 0).data : nullptr;
+        ScalarLanes::in_range(row, g.height) ? pixels_of(input, entry, row, 0).data : nullptr;
     const int first_tap = from / g.channels, last_tap = (to - 1) / g.channels;
     // A short run, as in a stem, is copied in whole vectors while those stay inside the row.
     const int vectors = blocks_of(to - from, kLanes),
@@ -58,8 +58,8 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
       for (int j = first_tap, c = from - j * g.channels; j <= last_tap; ++j, c = 0) {
         const int count = std::min(g.channels, to - j * g.channels) - c;
         const int place = column + j * g.dilation_w,
-                  at = g.wrap ? Single::modulo(place, g.width) : place;
-        if (line && Single::in_range(at, g.width)) {
+                  at = g.wrap ? ScalarLanes::modulo(place, g.width) : place;
+        if (line && ScalarLanes::in_range(at, g.width)) {
           copy_run(target, line + at * step + c, count);
         } else {
           for (int k = 0; k < count; k += kLanes) store(target + k, Vec{});

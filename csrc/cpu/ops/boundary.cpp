@@ -41,7 +41,7 @@ Index boundary_forward(const Lines& lines, Address<float> map, Resources resourc
           }
           Index place = (entry * pixels + start) * pixels + start + down * width + across;
           for (int i = 0; i < std::min(kLanes, end_x - x); ++i, place += pixels + 1)
-            lines.table[place] = best[i], lines.steps[place] = short(where[i]);
+            lines.samples[place] = best[i], lines.steps[place] = short(where[i]);
         }
       }
     }
@@ -62,7 +62,7 @@ Index boundary_backward(const Lines& lines, Address<float> sums, Resources resou
           float* start = sums.data + row * pixels + y * width + x;
           for (int end_y = 0; end_y < height; ++end_y) {
             for (int end_x = 0; end_x < width; ++end_x, ++place) {
-              const float given = lines.table[place];
+              const float given = lines.samples[place];
               if (given == 0 || lines.steps[place] == 0) continue;
               const LineSample sample = Line(end_y - y, end_x - x, width).at(lines.steps[place]);
               start[sample.low] += given * (1 - sample.fraction);

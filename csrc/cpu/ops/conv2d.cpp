@@ -174,7 +174,7 @@ class Worker {
         for (int k = 0; from < to && width > 0 && k < (plan_.algorithm == kWinogradDown ? 6 : 1);
              ++k) {
           const int y = plan_.y_of(row) * g_.stride_h + (i + k) * g_.dilation_h - g_.padding_h;
-          if (Single::in_range(y, g_.height))
+          if (ScalarLanes::in_range(y, g_.height))
             gemm_.prefetcher().add(input, input.at(entry, from, y, x), to - from, 1, width);
         }
       }
@@ -219,8 +219,8 @@ class Worker {
         } else {
 #pragma GCC unroll 6
           for (int k = 0; k < 6; ++k) {
-            const bool inside =
-                Single::in_range(y + k * down, height) && Single::in_range(x + k * across, width);
+            const bool inside = ScalarLanes::in_range(y + k * down, height) &&
+                                ScalarLanes::in_range(x + k * across, width);
             taps[k] = inside ? map + first + k * next : kZeros;
           }
         }

@@ -46,7 +46,8 @@ class Worker {
     const float* taps[6][6];
     for (int i = 0, y = at.y - g_.padding_h; i < 6; ++i, y += g_.dilation_h) {
       for (int j = 0, x = at.x - g_.padding_w; j < 6; ++j, x += g_.dilation_w) {
-        const bool inside = Single::in_range(y, g_.height) && Single::in_range(x, g_.width);
+        const bool inside =
+            ScalarLanes::in_range(y, g_.height) && ScalarLanes::in_range(x, g_.width);
         taps[j][i] = inside ? pixels_of(input_, at.entry, y, x).data : zeros_;
       }
     }

@@ -6,7 +6,7 @@
 
 namespace pano::cpu::PANO_ISA {
 
-// The weights as [outputs, depth] a group, for the product that gives the samples' gradient.
+// The weights as [outputs, depth] a group, for the GEMM that gives the samples' gradient.
 class BackwardWeights {
  public:
   BackwardWeights(const DeformPlan& plan, Arena& arena)
@@ -149,7 +149,7 @@ class BackwardWorker {
     }
   }
 
-  // Both scatters also leave the samples, and each corner's product with their gradient.
+  // Both scatters also leave the samples, and each corner's dot product with their gradient.
   void scatter_pixels(int segment, int depth, Prefetcher& prefetcher) const {
     const Sampler at = sampler_;  // A copy, which the stores below cannot alias.
     const bool gathers = moves_ || wanted_.weight.data;
@@ -284,7 +284,7 @@ Index deform_backward(const DeformGeometry& geometry, const DeformTensors& tenso
   const DeformPlan plan(geometry, resources.threads);
   const Index entries = entries_per_round(plan, window_bytes), rows = entries * plan.height;
   const bool gathers = wanted.offset.data || wanted.mask.data || wanted.weight.data;
-  // A worker reserves sums for whole pictures, though it touches only the rows that it reaches.
+  // A worker reserves sums for whole images, though it touches only the rows that it reaches.
   const Index affordable = (Index(4) << 30) / (rows * Window::row_bytes(plan));
   const int count =
       wanted.input.data ? int(std::clamp<Index>(affordable, 1, plan.workers)) : plan.workers;

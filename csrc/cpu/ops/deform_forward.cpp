@@ -1,5 +1,5 @@
 // The forward pass. A thread owns a tile of pixels, and multiplies each chunk of samples while it
-// is in cache. Products bound wide layers; locating and loading corners bound the stem and DMLP.
+// is in cache. GEMMs bound wide layers; locating and loading corners bound the stem and DMLP.
 
 #include <optional>
 
@@ -89,7 +89,7 @@ inline Index deform(const DeformGeometry& geometry, const DeformTensors& tensors
                     const Predictor* predictor, const Epilogue& epilogue, Index window_bytes,
                     Resources resources) {
   const DeformPlan plan(geometry, resources.threads, predictor);
-  // A picture too large for the window goes in bands, with half of the window spare for offsets.
+  // An image too large for the window goes in bands, with half of the window spare for offsets.
   const int span = plan.dilation_h * (plan.kernel_h - 1) + 2;
   const Index fitting = std::max<Index>(window_bytes / Window::row_bytes(plan), span);
   const int window_rows = int(std::min<Index>(fitting, plan.height));

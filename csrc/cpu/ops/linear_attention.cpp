@@ -1,4 +1,4 @@
-// The two products behind channel and fast attention; ops/attention/summaries.py defines them.
+// The two GEMMs behind channel and fast attention; ops/attention/gram_attention.py defines them.
 // Each passes over its maps once, a strip of pixels at a time, and scales pixels while in cache.
 
 #include "cpu/core/math.h"
@@ -76,22 +76,22 @@ class GramWorker {
       for (int p = 0; sizes_.unit && p < count; p += kLanes) left_.normalise(p);
       copy(turned_.transposed(), left_.block, rows, count);
       // Values that are used once need no copy.
-      Block factors = symmetric_ ? left_.block : map_pixels(right, entry, 0, first).in_place();
-      const bool streams = !symmetric_ && factors.data && rows <= kPanel;
-      if (!symmetric_ && !streams) right_.read(right, entry, first, count), factors = right_.block;
-      const bool by_pixel = streams && factors.column != 1;
+      Block operand = symmetric_ ? left_.block : map_pixels(right, entry, 0, first).in_place();
+      const bool streams = !symmetric_ && operand.data && rows <= kPanel;
+      if (!symmetric_ && !streams) right_.read(right, entry, first, count), operand = right_.block;
+      const bool by_pixel = streams && operand.column != 1;
       const int step = streams && !by_pixel
                            ? count
                            : blocks_of(count, blocks_of(count, by_pixel ? 48 : kDepthStep));
       for (int p = 0; p < count; p += step) {
         prefetcher_->clear();
         if (by_pixel) {
-          const Index bytes = factors.column * sizeof(float);
-          prefetcher_->add(factors.data, (p + step) * bytes, columns * sizeof(float), step, bytes);
+          const Index bytes = operand.column * sizeof(float);
+          prefetcher_->add(operand.data, (p + step) * bytes, columns * sizeof(float), step, bytes);
         }
         for (int j = 0; j < rows; j += kPanel) {
           const int width = std::min(kPanel, rows - j);
-          gemm(sums_.from(0, j), factors.from(0, p), {turned_.at(p, j), turned_.row},
+          gemm(sums_.from(0, j), operand.from(0, p), {turned_.at(p, j), turned_.row},
                symmetric_ ? j + width : columns, width, std::min(step, count - p), true,
                prefetcher_);
         }
@@ -160,7 +160,7 @@ class MixWorker {
   }
 
  private:
-  // A shallow product is quicker than its copy, so it goes straight to the caller's float32 tensor.
+  // A shallow GEMM is quicker than its copy, so it goes straight to the caller's float32 tensor.
   bool gemm_in_place(Block output, Block matrix, int count) const {
     const int rows = sizes_.rows, columns = sizes_.columns;
     if (columns > kPanel || !output.data || tensors_.through.data || tensors_.maps[1].data)

@@ -23,7 +23,7 @@ class PositionForward {
 
   template <Operands Kind>
   void run(const Head& head, Share share, const StreamedOperand& keys, Index slot,
-           const AttentionTensors& tensors, const View& bias, float* log_sums) {
+           const AttentionTensors& tensors, const View& bias, float* logsumexp) {
     const int depth = sizes_.depth, padded = round_up(share.count, kLanes);
     queries_.read(head, tensors.query, share.first, share.count);
     for (int p = 0; p < padded; p += kLanes) queries_.scale(p, splat(sizes_.scale * kLog2E));
@@ -53,7 +53,7 @@ class PositionForward {
       store(sums_ + p, load(largest_ + p) + log2(load(sums_ + p)));
     }
     totals_.write(head, tensors.output, share.first, share.count);
-    if (log_sums) std::copy_n(sums_, share.count, log_sums + share.first);
+    if (logsumexp) std::copy_n(sums_, share.count, logsumexp + share.first);
   }
 
  private:
@@ -96,7 +96,7 @@ class PositionForward {
 };
 
 Index position_forward(const AttentionSizes& sizes, const AttentionTensors& tensors,
-                       const View& bias, Address<float> log_sums, Resources resources) {
+                       const View& bias, Address<float> logsumexp, Resources resources) {
   const int count = position_workers(sizes, resources.threads), rows = sizes.depth + sizes.channels;
   // Small heads are packed several at a time, so that every worker has strips.
   const Index maps = sizes.batch * sizes.heads;
@@ -136,7 +136,7 @@ Index position_forward(const AttentionSizes& sizes, const AttentionTensors& tens
                                               : &PositionForward::run<kPlain>;
       (workers[worker].*run)(Head(sizes, map), Share(sizes.queries, item % shares, shares), keys,
                              slot, tensors, bias,
-                             log_sums.data ? log_sums.data + map * sizes.queries : nullptr);
+                             logsumexp.data ? logsumexp.data + map * sizes.queries : nullptr);
     });
   }
   return arena.used();

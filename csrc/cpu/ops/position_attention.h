@@ -25,7 +25,7 @@ struct Head {
   }
 };
 
-// The walked side of several heads, as blocks of [rows, kStreamStep pixels].
+// The streamed operand of several heads, as blocks of [rows, kStreamStep pixels].
 class StreamedOperand {
  public:
   StreamedOperand(Arena& arena, Index maps, int rows, int pixels)
@@ -47,7 +47,7 @@ class StreamedOperand {
   float* data_;
 };
 
-// The own side of one head, as panels of [rows, kPanel pixels].
+// The resident operand of one head, as panels of [rows, kPanel pixels].
 class Strip {
  public:
   Strip(Arena& arena, int rows, int panels)

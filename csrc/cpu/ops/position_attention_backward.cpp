@@ -30,12 +30,12 @@ class PositionBackward {
     outputs_ = {arena.take(Index(sizes.channels) * kStreamStep), kStreamStep, 1};
   }
 
-  void pack(const Head& head, Block block, int first, int count, const float* log_sums) const {
+  void pack(const Head& head, Block block, int first, int count, const float* logsumexp) const {
     const int channels = sizes_.channels;
     const Block upstream = block.from(sizes_.depth, 0);
     head.of(tensors_.query, sizes_.depth, first).read(block, sizes_.depth, count);
     head.of(wanted_.output, channels, first).read(upstream, channels, count);
-    std::copy_n(log_sums + first, count, block.at(log_sum_row(sizes_), 0));
+    std::copy_n(logsumexp + first, count, block.at(log_sum_row(sizes_), 0));
     if (!wanted_.query.data && !wanted_.key.data) return;
     head.of(tensors_.output, channels, first).read(outputs_, channels, count);
     for (int p = 0; p < count; p += kLanes) {
@@ -105,7 +105,7 @@ class PositionBackward {
 };
 
 Index position_backward(const AttentionSizes& sizes, const AttentionTensors& tensors,
-                        Address<float> log_sums, const AttentionTensors& wanted,
+                        Address<float> logsumexp, const AttentionTensors& wanted,
                         Resources resources) {
   const int most = position_workers(sizes, resources.threads);
   const Index maps = sizes.batch * sizes.heads;
@@ -128,7 +128,7 @@ Index position_backward(const AttentionSizes& sizes, const AttentionTensors& ten
       const Index slot = item / queries.steps, map = first + slot;
       const int step = int(item % queries.steps);
       workers[worker].pack(Head(sizes, map), queries.block(slot, step), step * kStreamStep,
-                           queries.count(step), log_sums.data + map * sizes.queries);
+                           queries.count(step), logsumexp.data + map * sizes.queries);
     });
     for_each_worker(int(slots) * shares, [&](int worker) {
       const FlushSubnormals flush;

@@ -4,7 +4,7 @@
 
 namespace pano::cpu::PANO_ISA {
 
-// Of kLanes pixels. Those past the output's end lie outside the picture.
+// Of kLanes pixels. Those past the output's end lie outside the image.
 PANO_INLINE Places places_of(const Remap& r, Index entry, Index pixel) {
   const float* coords = r.coords + entry * r.coords_step + 2 * pixel;
   float last[2 * kLanes];
@@ -59,7 +59,7 @@ PANO_INLINE void sample_batch(const Remap& r, Index entry, Index pixel, int coun
   for (int lane = 0; lane < count; lane += kLanes) {
     const Places at = places_of(r, entry, pixel + lane);
     if (!sampler.add_bilinear(source, at.x, at.y, splat(1), lane)) continue;
-    const Around<Lanes> around(at.x, at.y, r.image, r.wrap);
+    const BilinearTaps<Lanes> around(at.x, at.y, r.image, r.wrap);
     const Interpolated<Vec> outside = around.outside();
     sums.add(lane, What == kValue ? around.filling(r.fill, sizeof(T) == 1)
                                   : fill_for_slopes(r.fill) *
@@ -127,7 +127,7 @@ inline void remap_scatter(const Remap& r, Index entry, Band& band) {
     const int lane = int(pixel % kBatch);
     if (lane == 0) band.start(pixel, int(std::min<Index>(kBatch, r.pixels - pixel)));
     const Places places = places_of(r, entry, pixel);
-    Around<Lanes> at(places.x, places.y, r.image, r.wrap);
+    BilinearTaps<Lanes> at(places.x, places.y, r.image, r.wrap);
     if (!any(band.meets(at.y.low, IntVec{} + 2))) continue;
     if (r.nearest) {
       at.move_to_nearest();

@@ -23,10 +23,10 @@ void resize_nearest(const Resize& r, Pixels pixels, Block target) {
 // The outputs between two source columns share their vertical blends.
 void resize_bilinear(const Resize& r, Pixels pixels, Block target) {
   constexpr int kLongestRun = 16;
-  const Between down = r.y.locate(pixels.y);
+  const LerpIndex down = r.y.locate(pixels.y);
   const Block top = pixels_of(r.logits, pixels.entry, down.low, 0),
               bottom = pixels_of(r.logits, pixels.entry, r.y.next(down.low), 0);
-  Between across = r.x.locate(pixels.x);
+  LerpIndex across = r.x.locate(pixels.x);
   for (int p = 0, run; p < pixels.count; p += run) {
     const int low = across.low, high = r.x.next(low);
     float fractions[kLongestRun];
@@ -36,12 +36,12 @@ void resize_bilinear(const Resize& r, Pixels pixels, Block target) {
     }
     for_each_vector(r.classes, [&](int c, int lanes) {
       const auto column = [&](int x) {
-        return between(load_some(top.at(x, 0) + c, lanes), load_some(bottom.at(x, 0) + c, lanes),
-                       down.fraction);
+        return lerp(load_some(top.at(x, 0) + c, lanes), load_some(bottom.at(x, 0) + c, lanes),
+                    down.fraction);
       };
       const Vec left = column(low), right = column(high);
       for (int i = 0; i < run; ++i)
-        store_some(target.at(p + i, 0) + c, between(left, right, splat(fractions[i])), lanes);
+        store_some(target.at(p + i, 0) + c, lerp(left, right, splat(fractions[i])), lanes);
     });
   }
 }

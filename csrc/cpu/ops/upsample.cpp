@@ -23,7 +23,7 @@ struct Columns {
 class Resizer {
  public:
   // `columns` holds each output column's position, and then the last again up to a whole vector.
-  Resizer(const Resize& resize, const Between* columns, bool with_sums, Arena& arena)
+  Resizer(const Resize& resize, const LerpIndex* columns, bool with_sums, Arena& arena)
       : r_(resize), columns_(columns), padded_(round_up(resize.classes, kLanes)) {
     for (int row = 0; row < 2; ++row) {
       sources_[row] = {arena.take(Index(padded_) * r_.x.source), 1, padded_};
@@ -49,7 +49,7 @@ class Resizer {
   }
 
   PANO_INLINE Vec logit(int c, float down) const {
-    return between(load(blended_[0] + c * kLanes), load(blended_[1] + c * kLanes), down);
+    return lerp(load(blended_[0] + c * kLanes), load(blended_[1] + c * kLanes), down);
   }
 
   // Takes `gradients`, [classes, lanes] for each of the two rows, back along x.
@@ -62,7 +62,7 @@ class Resizer {
         transpose(block);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) {
-          const Between at = columns_[x + i];
+          const LerpIndex at = columns_[x + i];
           float *low = sums_[row].at(c, at.low), *high = sums_[row].at(c, r_.x.next(at.low));
           store(low, load(low) + block[i] * (1 - at.fraction));
           store(high, load(high) + block[i] * at.fraction);
@@ -99,9 +99,9 @@ class Resizer {
       Vec block[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
-        const Between at = columns_[x + i];
+        const LerpIndex at = columns_[x + i];
         block[i] =
-            between(load(source.at(c, at.low)), load(source.at(c, r_.x.next(at.low))), at.fraction);
+            lerp(load(source.at(c, at.low)), load(source.at(c, r_.x.next(at.low))), at.fraction);
       }
       transpose(block);
 #pragma GCC unroll 16
@@ -110,7 +110,7 @@ class Resizer {
   }
 
   const Resize r_;
-  const Between* columns_;
+  const LerpIndex* columns_;
   const int padded_;
   Block sources_[2], sums_[2];  // [classes, source columns]
   float* blended_[2];           // [classes, lanes]
@@ -124,7 +124,7 @@ Index for_each_band(const Resize& r, bool with_sums, Resources resources, Work w
       workers_for(32.0 * r.batch * r.classes * r.y.target * r.x.target, resources.threads);
   const int padded_width = round_up(r.x.target, kLanes);
   Arena arena(resources.workspace);
-  Between* columns = arena.take<Between>(padded_width);
+  LerpIndex* columns = arena.take<LerpIndex>(padded_width);
   std::vector<Resizer> workers;
   for (int i = 0; i < count; ++i) workers.emplace_back(r, columns, with_sums, arena);
   if (!resources.workspace) return arena.used();
@@ -209,7 +209,7 @@ Index upsample_loss(const Resize& r, const LossTensors& loss, Address<float> sum
               for (int c = 0; c < r.classes; ++c)
                 sum += exp2((load(logits + c * kLanes) - largest) * kLog2E);
               const Vec logarithm = log2(sum) * kLn2;
-              store_lanes(loss.log_sums + place, largest + logarithm, columns.count);
+              store_lanes(loss.logsumexp + place, largest + logarithm, columns.count);
               losses +=
                   labels.classes >= 0 ? labels.weights * (largest - chosen + logarithm) : Vec{};
               weights += labels.weights;
@@ -246,8 +246,8 @@ Index upsample_loss_backward(const Resize& r, const LossTensors& loss, Address<f
                       below = r.y.next(source_y) == source_y ? 0 : down;
           Vec log_sum = {};
           columns.count == kLanes
-              ? void(log_sum = load(loss.log_sums + place))
-              : void(std::memcpy(&log_sum, loss.log_sums + place, columns.count * sizeof(float)));
+              ? void(log_sum = load(loss.logsumexp + place))
+              : void(std::memcpy(&log_sum, loss.logsumexp + place, columns.count * sizeof(float)));
           const Vec weight = labels.weights * *factor.data;
           for (int c = 0; c < r.classes; ++c) {
             const Vec excess = (resizer.logit(c, down) - log_sum) * kLog2E;

@@ -23,7 +23,7 @@ struct Tile {
     prefetcher.add(map, map.at(entry, channel, y, x), channels, height, width);
   }
 
-  // Between a map and a block of [channels, the tile's pixels].
+  // LerpIndex a map and a block of [channels, the tile's pixels].
   void read(Block to, const View& map, Index channel, int channels) const {
     for (int row = 0; row < height; ++row) {
       map_row(map, entry, channel, y + row, x).read(to.from(0, row * width), channels, width);

@@ -215,7 +215,7 @@ class Sampler {
     plan_.padded_segment == N ? run(one_vector, step) : run(plan_.padded_segment, step);
   }
 
-  // Redoes, from the caller's tensor, the samples that reach past a band of a very large picture.
+  // Redoes, from the caller's tensor, the samples that reach past a band of a very large image.
   void sample_beyond_window(const Chunk& chunk, int slot, Block target) const {
     const int tap = (chunk.first_slot + slot) % plan_.taps();
     const Index channel = Index(chunk.first_slot + slot) / plan_.taps() * plan_.segment;

@@ -1,9 +1,9 @@
 // Rows of the input in float32, laid out for sampling without a branch; or sums in that layout.
 //
-// A place is a pixel's number. The first places are zeros, where corners outside the picture read.
+// A place is a pixel's number. The first places are zeros, where corners outside the image read.
 // Pixels hold all padded segments, as in a channels-last map. Planar windows instead keep each
 // channel's row together, with a border column on each side (zero, or the first column again if the
-// picture wraps), so that a row's two corners always adjoin.
+// image wraps), so that a row's two corners always adjoin.
 #pragma once
 
 #include "cpu/sampling/deform_plan.h"
@@ -176,7 +176,7 @@ class Window {
     }
   }
 
-  // Packs up to four planes, such as an RGB picture's, which are too few for a transposing copy.
+  // Packs up to four planes, such as an RGB image's, which are too few for a transposing copy.
   void interleave(const View& input, const Part& part) const {
     constexpr int kStep = 256;
     float planes[4][kStep] = {};

@@ -47,21 +47,21 @@ struct Places {
 };
 
 // Stores where the nearest pixels are, and 0 for those outside. Returns the lanes inside.
-PANO_INLINE IntVec find_nearest(Places at, const Picture& picture, Index step, bool wrap,
+PANO_INLINE IntVec find_nearest(Places at, const Image& image, Index step, bool wrap,
                                 Index* places) {
   IntVec inside, row, column;
   if (wrap) {
-    Around<Lanes> around(at.x, at.y, picture, wrap);
+    BilinearTaps<Lanes> around(at.x, at.y, image, wrap);
     around.move_to_nearest();
     inside = around.inside(0), row = around.y.low & inside, column = around.x.low & inside;
   } else {
     // The same in a third of the work. A whole half would round 0.49999997 up.
-    inside = (at.x >= -0.5f) & (at.x < picture.width - 0.5f) & (at.y >= -0.5f) &
-             (at.y < picture.height - 0.5f);
+    inside = (at.x >= -0.5f) & (at.x < image.width - 0.5f) & (at.y >= -0.5f) &
+             (at.y < image.height - 0.5f);
     row = Lanes::to_int(inside ? at.y + 0.49999997f : Vec{}),
     column = Lanes::to_int(inside ? at.x + 0.49999997f : Vec{});
   }
-  const IndexVec found = __builtin_convertvector(row, IndexVec) * picture.view.stride[2] +
+  const IndexVec found = __builtin_convertvector(row, IndexVec) * image.view.stride[2] +
                          __builtin_convertvector(column, IndexVec) * step;
   std::memcpy(places, &found, sizeof found);
   return inside;

@@ -1,4 +1,4 @@
-// Sums short rows of a picture, one row for each lane.
+// Sums short rows of an image, one row for each lane.
 //
 // A lane fetches its row with one or two plain loads, which are then turned so that each vector
 // holds one element of every lane's row. That takes half the time of gather instructions.

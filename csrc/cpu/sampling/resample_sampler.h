@@ -1,8 +1,8 @@
-// Samples pictures for a batch of output pixels, a pixel to a lane.
+// Samples images for a batch of output pixels, a pixel to a lane.
 //
 // Addresses are worked out for the whole batch before any is read: in one loop, the chain from
 // coordinate to result is too long for the core to overlap, and takes twice the time. Only lanes
-// that cross a border, and pictures with many interleaved channels, go pixel by pixel; the latter
+// that cross a border, and images with many interleaved channels, go pixel by pixel; the latter
 // with a vector of channels.
 #pragma once
 
@@ -11,19 +11,19 @@
 
 namespace pano::cpu::PANO_ISA {
 
-struct OneLane : Single {};
+struct OneLane : ScalarLanes {};
 
-// One entry of a batch of pictures.
+// One entry of a batch of images.
 template <class T>
 struct Source {
-  const Picture* picture;
+  const Image* image;
   const T* data;
   Index row, column, channel, extent;
   float last_x, last_y;
   int last_pair;  // `last_start` for a bilinear sample
   bool wrap;
 
-  // The last place from which `reach` elements may be read. A picture past 32 bits has none.
+  // The last place from which `reach` elements may be read. An image past 32 bits has none.
   PANO_INLINE int last_start(Index reach) const {
     return extent > INT32_MAX || reach > extent ? -1 : int(extent - reach);
   }
@@ -39,24 +39,24 @@ class Resampler {
   explicit Resampler(const Sums<Packing>& sums) : sums_(sums) {}
 
   // It must outlive the samples' `finish`.
-  Source<T> source(const Picture& picture, Index entry, bool wrap) const {
-    const Index* stride = picture.view.stride;
+  Source<T> source(const Image& image, Index entry, bool wrap) const {
+    const Index* stride = image.view.stride;
     const Index column = Packing == kWide ? sums_.channels() : Packing;
-    Source<T> from = {&picture,
-                      static_cast<const T*>(picture.view.data) + entry * stride[0],
+    Source<T> from = {&image,
+                      static_cast<const T*>(image.view.data) + entry * stride[0],
                       stride[2],
                       column,
                       stride[1],
-                      (picture.height - 1) * stride[2] + picture.width * column,
-                      picture.width - 1.0f,
-                      picture.height - 1.0f,
+                      (image.height - 1) * stride[2] + image.width * column,
+                      image.width - 1.0f,
+                      image.height - 1.0f,
                       0,
                       wrap};
     from.last_pair = from.last_start(from.row + Elements<T, 2 * Packing>::kReach);
     return from;
   }
 
-  // Corners outside the picture add nothing. Returns whether any lane with weight may have such.
+  // Corners outside the image add nothing. Returns whether any lane with weight may have such.
   PANO_INLINE bool add_bilinear(const Source<T>& from, Vec x, Vec y, Vec weight, int lane) {
     IntVec rest = weight != 0.0f;
     if constexpr (Packing != kWide) {
@@ -78,9 +78,9 @@ class Resampler {
   }
 
   // `lane` counts from the start of the batch, which is also that of a run.
-  PANO_INLINE void add_entry(const Source<T>& from, const StitchTable& table, Index entry,
-                             float gain, int lane) {
-    const float* values = table.samples + entry * kFields * kRun + unsigned(lane) % kRun;
+  PANO_INLINE void add_entry(const Source<T>& from, const LookupTable& lut, Index entry, float gain,
+                             int lane) {
+    const float* values = lut.samples + entry * kFields * kRun + unsigned(lane) % kRun;
     const auto field = [&](Field which) { return load(values + which * kRun); };
     const Vec weight = gain * field(kWeight);
     if constexpr (What != kMean) {
@@ -92,11 +92,12 @@ class Resampler {
         rest &= ~add_boxes(from, {field(kCentreY), height}, {field(kCentreX), width},
                            weight / (width * height), rest, lane);
       }
-      if (any(rest)) add_boxes_singly(from, table, entry, gain, rest, lane);
+      if (any(rest)) add_boxes_singly(from, lut, entry, gain, rest, lane);
     }
   }
 
-  // Has the next `finish` fetch the coordinates or table entries that follow, from `first` on.
+  // Has the next `finish` fetch the coordinates or lookup table entries that follow, from `first`
+  // on.
   void expect(const float* first) { coming_ = reinterpret_cast<uintptr_t>(first); }
 
   __attribute__((noinline)) void finish() {
@@ -202,7 +203,7 @@ class Resampler {
     if (last < 0) return IntVec{};
     const IntVec first = place(from, down.first, across.first);
     const IntVec direct = active & (BitsVec(first) <= uint32_t(last)) & (across.first >= 0) &
-                          (across.first + across.count <= from.picture->width);
+                          (across.first + across.count <= from.image->width);
     Job& job =
         next_job(from, down.first, across.first, first & direct, direct ? weight : Vec{}, lane);
     job.x_start = across.start, job.x_end = across.end, job.y_start = down.start,
@@ -271,7 +272,7 @@ class Resampler {
 
   __attribute__((noinline)) void add_corners_singly(const Source<T>& from, Vec x, Vec y, Vec weight,
                                                     IntVec wanted, int lane) const {
-    const Around<Lanes> at(x, y, *from.picture, from.wrap);
+    const BilinearTaps<Lanes> at(x, y, *from.image, from.wrap);
     for (int corner = 0; corner < 4; ++corner) {
       const IntVec counts = wanted & at.inside(corner), row = at.row(corner),
                    column = at.column(corner);
@@ -284,13 +285,13 @@ class Resampler {
     }
   }
 
-  __attribute__((noinline)) void add_boxes_singly(const Source<T>& from, const StitchTable& table,
+  __attribute__((noinline)) void add_boxes_singly(const Source<T>& from, const LookupTable& lut,
                                                   Index entry, float gain, IntVec wanted,
                                                   int lane) const {
     for (int i = 0; i < kLanes; ++i) {
       if (!wanted[i]) continue;
-      Box<OneLane>(table, entry, lane % kRun + i)
-          .for_each_pixel(*from.picture, from.wrap, gain, [&](int row, int column, float weight) {
+      Box<OneLane>(lut, entry, lane % kRun + i)
+          .for_each_pixel(*from.image, from.wrap, gain, [&](int row, int column, float weight) {
             add_pixel(from, row, column, weight, lane + i);
           });
     }

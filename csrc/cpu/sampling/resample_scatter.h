@@ -1,4 +1,4 @@
-// Adds output gradients to a picture's. Each worker owns a band of the picture's rows and skips
+// Adds output gradients to an image's. Each worker owns a band of the image's rows and skips
 // what falls outside it, so sums need no atomics or copies, and keep their order.
 #pragma once
 
@@ -7,16 +7,14 @@
 namespace pano::cpu::PANO_ISA {
 
 // Enough bands to give each worker one.
-inline int bands_for(Index pictures, int workers) {
-  return int(blocks_of<Index>(workers, pictures));
-}
+inline int bands_for(Index images, int workers) { return int(blocks_of<Index>(workers, images)); }
 
 class Band {
  public:
   // Clears its part of the dense float32 `gradient`, whose packing `upstream` has too. `buffer` has
   // room for some Sums.
-  Band(const Picture& gradient, const View& upstream, Index entry, int channels, int band,
-       int bands, float* buffer)
+  Band(const Image& gradient, const View& upstream, Index entry, int channels, int band, int bands,
+       float* buffer)
       : top_(int(Index(gradient.height) * band / bands)),
         bottom_(int(Index(gradient.height) * (band + 1) / bands)),
         width_(gradient.width),

@@ -101,7 +101,7 @@ class Sums {
     }
   }
 
-  // `target` has the picture's packing.
+  // `target` has the image's packing.
   template <class To>
   PANO_INLINE void write(To* __restrict target, Index channel_step, int count) const {
     if constexpr (Packing == 1) {

@@ -97,7 +97,7 @@ def trace(
     import onnxscript.optimizer
 
     for stitcher in [each for each in module.modules() if isinstance(each, Stitcher)]:
-        stitcher.taps = Taps(stitcher.table)
+        stitcher.taps = Taps(stitcher.lut)
     name = type(module).__name__
     if not max_batch:  # The passes work on fixed shapes.
         module = simplified(_Lowered(module), inputs, int8) or module

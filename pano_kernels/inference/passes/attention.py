@@ -42,7 +42,12 @@ def _unbiased(graph: Graph, value: Value) -> tuple[Value, Tensor | None]:
             bias = graph.call(aten.reshape.default, bias, list(shape(value)))
         return scores, bias
     add = match_sole(value, aten.add.Tensor)
-    if not (add and add["alpha"] == 1 and isinstance(term := add["other"], Tensor) and is_like(add["input"], value)):
+    if not (
+        add
+        and add["alpha"] == 1
+        and isinstance(term := add["other"], Tensor)
+        and is_like(add["input"], value)
+    ):
         return value, None
     scores, bias = _unbiased(graph, add["input"])
     return scores, term if bias is None else graph.call(aten.add.Tensor, bias, term)

@@ -37,7 +37,7 @@ def with_dense_rows(image: Tensor, layout: torch.memory_format) -> Tensor:
 
 
 def descriptor(image: Tensor | None) -> ImageDescriptor:
-    """Picture of csrc/common/resample.h."""
+    """Image of csrc/common/resample.h."""
     return (None, 0, 0) if image is None else (native.view(image), image.shape[2], image.shape[3])
 
 

@@ -31,21 +31,21 @@ def attention_sizes(
 
 class _Position:
     def forward(
-        self, output: Tensor, log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor,
+        self, output: Tensor, logsumexp: Tensor, query: Tensor, key: Tensor, value: Tensor,
         heads: int, scale: float,
     ) -> None:  # fmt: skip
         tensors = _flat(query, key, value, output)
         sizes = attention_sizes(query, value, heads, scale)
         native.run_on_cpu(
-            "position_forward", [output], sizes, native.views(*tensors), None, log_sums.data_ptr()
+            "position_forward", [output], sizes, native.views(*tensors), None, logsumexp.data_ptr()
         )
 
     def backward(
         self, gradients: Sequence[Tensor | None], upstream: Tensor, output: Tensor,
-        log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
+        logsumexp: Tensor, query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float,
     ) -> None:  # fmt: skip
         tensors, wanted = _flat(query, key, value, output), _flat(*gradients, upstream)
-        arguments = native.views(*tensors), log_sums.data_ptr(), native.views(*wanted)
+        arguments = native.views(*tensors), logsumexp.data_ptr(), native.views(*wanted)
         native.run_on_cpu(
             "position_backward", gradients, attention_sizes(query, value, heads, scale), *arguments
         )

@@ -44,15 +44,21 @@ class Attention(Layer):
             raise ValueError(f"heads must divide {depth} and {channels} channels, got {self.heads}")
         scores = batch, self.heads, math.prod(sides), math.prod(keys)
         if self.bias is not None and (
-            self.bias.shape[2:] != scores[2:] or any(own not in (1, side) for own, side in zip(self.bias.shape, scores))
+            self.bias.shape[2:] != scores[2:]
+            or any(own not in (1, side) for own, side in zip(self.bias.shape, scores))
         ):
             raise ValueError(f"bias must broadcast to {list(scores)}, got {list(self.bias.shape)}")
         return batch, channels, *sides
 
     def reference(self) -> Tensor:
         if self.bias is not None:
-            operands = (x.flatten(2).unflatten(1, (self.heads, -1)).mT for x in (self.input, self.key, self.value))
-            return F.scaled_dot_product_attention(*operands, self.bias, scale=self.scale).mT.reshape(self.shape())
+            operands = (
+                x.flatten(2).unflatten(1, (self.heads, -1)).mT
+                for x in (self.input, self.key, self.value)
+            )
+            return F.scaled_dot_product_attention(
+                *operands, self.bias, scale=self.scale
+            ).mT.reshape(self.shape())
         return reference.position_attention(
             self.input, self.key, self.value, self.heads, self.scale
         )
@@ -67,7 +73,11 @@ class Attention(Layer):
         bf16 = packing.check_bfloat16(self.bf16) and self.input.shape[1] % (2 * self.heads) == 0
         sizes = cpu_backend.attention_sizes(self.input, self.value, self.heads, self.scale, bf16)
         views = native.views(*(each.view(*each.shape[:2], -1) for each in (*maps, output)))
-        bias = None if self.bias is None else packing.once(_by_key, self.bias).expand(len(output), self.heads, -1, -1)
+        bias = (
+            None
+            if self.bias is None
+            else packing.once(_by_key, self.bias).expand(len(output), self.heads, -1, -1)
+        )
         native.run_on_cpu("position_forward", (), sizes, views, native.view(bias), 0)
 
 

@@ -158,7 +158,9 @@ class Conv2d(WithAffine):
 
     def describe(self) -> list[str]:
         kind = "depthwise" if self.is_depthwise else "grouped" * (self.groups > 1)
-        algorithm = "" if self.is_depthwise or self.has_narrow_groups else _ALGORITHMS[self.algorithm()]
+        algorithm = (
+            "" if self.is_depthwise or self.has_narrow_groups else _ALGORITHMS[self.algorithm()]
+        )
         layer = " ".join(filter(None, ["{}×{}".format(*self.weight.shape[2:]), kind, algorithm]))
         return [*self.describe_affine(), self.input_activation, layer, *super().describe()]
 

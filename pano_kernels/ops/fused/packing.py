@@ -36,7 +36,11 @@ def once[T](pack: Callable[..., T], first: Any, *others: Any) -> T:
     tensors = [each for each in others if isinstance(each, Tensor)]
     if not all(id(each) in _packed for each in (first, *tensors)):
         return native.keep(pack(first, *others))
-    key = pack, native.instruction_set(), *(id(each) if isinstance(each, Tensor) else each for each in others)
+    key = (
+        pack,
+        native.instruction_set(),
+        *(id(each) if isinstance(each, Tensor) else each for each in others),
+    )
     if key not in (known := _packed[id(first)]):
         # Holding the other tensors keeps their ids from being used again.
         known.setdefault(key, (pack(first, *others), tensors))

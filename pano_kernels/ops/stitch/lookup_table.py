@@ -1,4 +1,4 @@
-"""The lookup table (LUT) of a stitch: StitchTable of csrc/common/resample.h."""
+"""The lookup table (LUT) of a stitch: LookupTable of csrc/common/resample.h."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,0 +1,64 @@
+"""AVX-512's tiles, packing and bfloat16 on any x86 CPU, with its instructions done in software."""
+
+import platform
+import shutil
+
+import pytest
+
+import build_native
+from support import sanitized
+
+# Only the size of a vector changes, so its portable code stands in for the intrinsics.
+_SOFTWARE_BF16 = """
+constexpr bool kHasBf16 = true;
+inline Vec to_bf16(Vec low, Vec high) {
+  ShortVec halves;
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    const uint32_t bits = BitsVec(i < kLanes ? low : high)[i % kLanes];
+    halves[i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  return Vec(halves);
+}
+inline Vec dot_bf16(Vec sums, Vec left, Vec right) {
+  const BitsVec a = BitsVec(left), b = BitsVec(right);
+  return sums + Vec(a << 16) * Vec(b << 16) + Vec(a >> 16 << 16) * Vec(b >> 16 << 16);
+}
+#if 0
+"""
+_EDITS = {
+    "core/simd.h": {
+        "kLanes = 4, kRegisters = 16": "kLanes = 16, kRegisters = 32",
+        "constexpr bool kHasBf16 = false;": _SOFTWARE_BF16,
+        "Vec dot_bf16(Vec sums, Vec left, Vec right);": "#endif",
+        "#elif defined(__SSE2__)": "#elif 0",
+    },
+    "gemm/micro_kernels.cpp": {"#ifdef __AVX512F__": "#if 1"},
+    "core/dispatch.cpp": {
+        "&baseline::table": "&avx512::table",
+        "&avx2::table": "&avx512::table",
+        "__builtin_cpu_supports(": "bool(",
+    },
+}
+
+
+@pytest.mark.release
+@sanitized.needs_gcc
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_the_fused_ops_with_sixteen_lanes(tmp_path):
+    sources = shutil.copytree(build_native.SOURCES, tmp_path / "csrc") / "cpu"
+    for name, edits in _EDITS.items():
+        text = (sources / name).read_text()
+        for old, new in edits.items():
+            assert old in text
+            text = text.replace(old, new)
+        (sources / name).write_text(text)
+    flags = [*sanitized.FLAGS, "-fopenmp", "-Wno-psabi", "-iquote", str(sources.parent)]
+    command = build_native.host_command(sanitized.COMPILER, flags)
+    units = [
+        build_native.Unit(each.stem, each, [*command, "-DPANO_ISA=avx512"])
+        for each in sources.rglob("*.cpp")
+    ]
+    units.append(build_native.binding("cpu", command))
+    build_native.link(units, [*sanitized.COMPILER, *flags], tmp_path / "_cpu.so", tmp_path / "work")
+    done = sanitized.run_tests(tmp_path, "--backends=cpu-avx512", "tests/ops/test_fused.py")
+    sanitized.assert_passes(done, at_least=38)
