@@ -7,7 +7,7 @@ from harness import machine, results
 # Every kind of work once, beside its peers, in about two minutes on two cores.
 _QUICK = (
     r"cpu-(dpe320|dmlp96|position3200|argmax19|rig3|DeformableMLP|enet"
-    r"|trans4pass_tiny-64x256|help)-b1-"
+    r"|trans4pass_tiny-64x256|any-resnet18-256x320|help)-b1-"
 )
 
 

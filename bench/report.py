@@ -139,16 +139,17 @@ def _verdicts(works):
     )
 
 
-def write_docs(report, folder):
-    """The table of results, the summary in performance.md, and the README's chart."""
-    works, page = works_of(report), folder / "performance.md"
+def write_docs(paths, folder):
+    """A page of results for each report, the summary in performance.md, and the README's chart."""
+    reports, page = {path.stem: results.read(path) for path in paths}, folder / "performance.md"
+    works = {work: rows for each in reports.values() for work, rows in works_of(each).items()}
     start, end = "<!-- verdicts -->\n", "<!-- end of verdicts -->"
     head, _, rest = page.read_text("utf-8").partition(start)
     pages = {page: f"{head}{start}{_verdicts(works)}\n{rest[rest.index(end) :]}"}
     pages |= {
-        folder / "results-cpu.md": f"{markdown(report)}\n",
-        folder / "speed.svg": chart.svg(works),
+        folder / f"results-{name}.md": f"{markdown(each)}\n" for name, each in reports.items()
     }
+    pages[folder / "speed.svg"] = chart.svg(works)
     for path, text in pages.items():
         with atomic_write(path) as temporary:
             temporary.write_text(text, "utf-8")
@@ -160,11 +161,16 @@ if __name__ == "__main__":
     parser.add_argument(
         "--against", type=argparse.FileType(), help="compare with an earlier report"
     )
-    parser.add_argument("--docs", action="store_true", help="rewrite the manual's figures from it")
+    parser.add_argument(
+        "--docs", action="store_true", help="rewrite the manual from it and the reports beside it"
+    )
     options = parser.parse_args()
     given = results.read(options.report.name)
     if options.docs:
-        write_docs(given, Path(__file__).resolve().parents[1] / "docs")
+        write_docs(
+            sorted(Path(options.report.name).parent.glob("*.json")),
+            Path(__file__).resolve().parents[1] / "docs",
+        )
     else:
         print(
             comparison(given, results.read(options.against.name))

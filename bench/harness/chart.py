@@ -7,11 +7,20 @@ from harness import targets
 _HEADLINES = {
     "Trans4PASS tiny": "trans4pass_tiny-b1-float32-nchw-forward",
     "Trans4PASS+ small": "trans4pass_plus_small-b1-float32-nchw-forward",
-    "Trans4PASS tiny, bfloat16": "trans4pass_tiny-bfloat16-b1-float32-nchw-forward",
     "DANet": "danet-b1-float32-nchw-forward",
     "FANet": "fanet-b1-float32-nchw-forward",
     "ERFNet": "erfnet-b1-float32-nchw-forward",
     "ENet": "enet-b1-float32-nchw-forward",
+    **{
+        title: f"any-{name}-416x1056-b1-float32-nchw-forward"
+        for title, name in (
+            ("torchvision's FCN", "fcn_resnet50"),
+            ("torchvision's LR-ASPP", "lraspp_mobilenet_v3_large"),
+            ("timm's ResNet-18", "resnet18"),
+            ("timm's ResNeXt-50", "resnext50_32x4d"),
+            ("timm's ConvNeXt tiny", "convnext_tiny"),
+        )
+    },
     "Trans4PASS training step": "trans4pass_tiny-step-b2-float32-nchw-backward",
     "Deformable stem": "stem-b1-float32-nchw-forward",
     "Deformable MLP": "dmlp-b1-float32-nchw-forward",

@@ -31,6 +31,10 @@ _EDITS = {
         "constexpr bool kHasBf16 = false;": _SOFTWARE_BF16,
         "Vec dot_bf16(Vec sums, Vec left, Vec right);": "#endif",
         "#elif defined(__SSE2__)": "#elif 0",
+        "return mask[0] | mask[1] | mask[2] | mask[3];": (
+            "const IntVec none = {}; return std::memcmp(&mask, &none, sizeof mask);"
+        ),
+        "return quad(0);": "__builtin_trap();",  # Only the resampling ops gather.
     },
     "gemm/micro_kernels.cpp": {"#ifdef __AVX512F__": "#if 1"},
     "core/dispatch.cpp": {

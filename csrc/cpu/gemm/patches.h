@@ -22,6 +22,18 @@ void copy_vectors(float* target, Index target_step, const float* source, Index s
   }
 }
 
+// `count` channels of every `stride`th pixel from `column` on, of a row that is null for padding.
+inline void gather_tap(Block target, const float* line, Index step, int column, int stride,
+                       int width, int pixels, int count) {
+  for (int p = 0; p < pixels; ++p, column += stride, target.data += target.row) {
+    if (line && ScalarLanes::in_range(column, width)) {
+      copy_run(target.data, line + column * step, count);
+    } else {
+      for (int k = 0; k < count; k += kLanes) store(target.data + k, Vec{});
+    }
+  }
+}
+
 // Gathers `depths` of the patches of `pixels` outputs from (y, x) on. Depth runs over kernel rows,
 // then columns, then channels.
 inline void gather_patches(const DeformGeometry& g, const View& input, Index entry, int y, int x,
@@ -36,6 +48,16 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
     const float* line =
         ScalarLanes::in_range(row, g.height) ? pixels_of(input, entry, row, 0).data : nullptr;
     const int first_tap = from / g.channels, last_tap = (to - 1) / g.channels;
+    if (!adjoining && !g.wrap) {
+      for (int j = first_tap, c = from - j * g.channels; j <= last_tap; ++j, c = 0) {
+        const int count = std::min(g.channels, to - j * g.channels) - c;
+        const int column = x * g.stride_w - g.padding_w + j * g.dilation_w;
+        const Block target = left.from(0, i * row_depth + j * g.channels + c - depths.first);
+        gather_tap(target, line ? line + c : nullptr, step, column, g.stride_w, g.width, pixels,
+                   count);
+      }
+      continue;
+    }
     // A short run, as in a stem, is copied in whole vectors while those stay inside the row.
     const int vectors = blocks_of(to - from, kLanes),
               spanned = blocks_of(from + vectors * kLanes, g.channels);

@@ -36,7 +36,8 @@ def check(name: str, parameters: Tensor | None, channels: int) -> None:
 
 
 def _slopes(slopes: Tensor, channels: int) -> Tensor:
-    return packing.padded(slopes.repeat(channels // len(slopes)))
+    """With a vector to spare, since a group may start at any channel."""
+    return F.pad(slopes.repeat(channels // len(slopes)), (0, packing.VECTOR))
 
 
 def struct(name: str, parameters: Tensor | None, channels: int) -> tuple[int, int]:

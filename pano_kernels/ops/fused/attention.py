@@ -24,7 +24,7 @@ def _by_key(bias: Tensor) -> Tensor:
 
 @dataclass(kw_only=True)
 class Attention(Layer):
-    """The input is the query. `bias` broadcasts to [B, heads, queries, keys], and joins the scores."""
+    """The input is the query. `bias` broadcasts to the scores, [B, heads, queries, keys]."""
 
     key: Tensor
     value: Tensor
@@ -52,12 +52,12 @@ class Attention(Layer):
 
     def reference(self) -> Tensor:
         if self.bias is not None:
-            operands = (
+            query, key, value = (
                 x.flatten(2).unflatten(1, (self.heads, -1)).mT
                 for x in (self.input, self.key, self.value)
             )
             return F.scaled_dot_product_attention(
-                *operands, self.bias, scale=self.scale
+                query, key, value, self.bias, scale=self.scale
             ).mT.reshape(self.shape())
         return reference.position_attention(
             self.input, self.key, self.value, self.heads, self.scale
