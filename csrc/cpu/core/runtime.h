@@ -51,13 +51,21 @@ void for_each_worker(int workers, Work work) {
   for (int worker = 0; worker < workers; ++worker) work(worker);
 }
 
-// Calls work(item, worker) for each item, which goes to whichever worker is free.
+// Calls work(item, worker) for each item. A worker starts on an even share, which is what it wrote
+// in the layer before and still has in its cache, and then helps the others.
 template <class Work>
 void for_each_item(Index items, int workers, Work work) {
-  std::atomic<Index> next{0};
-  for_each_worker(int(std::clamp<Index>(items, 1, workers)), [&](int worker) {
-    for (Index item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) {
-      work(item, worker);
+  struct alignas(kCacheLine * sizeof(float)) Share {
+    std::atomic<Index> taken{0};
+  };
+  workers = int(std::clamp<Index>(items, 1, workers));
+  std::vector<Share> shares(workers);
+  for_each_worker(workers, [&](int worker) {
+    for (int turn = 0; turn < workers; ++turn) {
+      const int owner = (worker + turn) % workers;
+      const Index first = items * owner / workers, count = items * (owner + 1) / workers - first;
+      for (Index i; (i = shares[owner].taken.fetch_add(1, std::memory_order_relaxed)) < count;)
+        work(first + i, worker);
     }
   });
 }

@@ -1,7 +1,8 @@
 // A 3×3 convolution through Winograd's F(4×4, 3×3): 36 GEMMs do a quarter of the direct work.
 //
-// If the weights stay in the L2 cache, each thread takes a few cells through all three stages.
-// Otherwise the threads share each stage of a larger tile, so that a weight is read once for it.
+// Each thread takes a tile of cells through all three stages: a small one if the weights stay in
+// the L2 cache. With heavy weights and few cells the threads share each stage, to read a weight
+// once.
 #include "common/bilinear.h"
 #include "cpu/gemm/epilogue.h"
 #include "cpu/gemm/packed.h"
@@ -199,8 +200,8 @@ Index conv2d_winograd(const Convolution& convolution, const Epilogue& epilogue,
                       winograd_cells(g.out_width, g.dilation_w);
   const Index weights = Index(g.channels) * g.out_channels;
   const int team = workers_for(double(cells) * kComponents * weights, resources.threads);
-  const bool shared = weights > 128 * 128;
-  const int most = shared ? 192 : weights > 64 * 80 ? 24 : 12;
+  const bool heavy = weights > 128 * 128, shared = heavy && cells < 24 * team;
+  const int most = shared ? 192 : heavy ? 96 : weights > 64 * 80 ? 24 : 12;
   const Index tiles = round_up(blocks_of(cells, most), shared ? 1 : team);
   const int tile_cells = round_up(int(blocks_of(cells, tiles)), kTileRows);
 

@@ -32,11 +32,12 @@ struct Plan : InvertedResidual {
     // The rows in the window stay in the L2 cache.
     const int fitting = 1 << 16 / (span * g.stride_w * block_channels);
     strips = blocks_of(g.out_width, std::clamp(fitting, 64, 256));
-    const Index columns = g.batch * strips * blocks;
-    // Each cut between bands repeats some rows of the first GEMM.
-    bands = std::min<Index>(g.out_height, columns % workers && columns < 8 * workers
-                                              ? workers / std::gcd<Index>(workers, columns)
-                                              : 1);
+    // Bands let a thread read what it wrote, but each cut repeats some rows of the first GEMM.
+    const int repeated = expand.weights ? span - g.stride_h : 0;
+    const bool cheap = repeated * workers * 8 <= g.height;
+    const Index shares = g.batch * (cheap ? 1 : strips * blocks);
+    bands = std::min<Index>(g.out_height,
+                            shares < 8 * workers ? workers / std::gcd<Index>(workers, shares) : 1);
     strip_columns = blocks_of(blocks_of(g.out_width, 8), strips) * 8;
   }
 
@@ -163,15 +164,15 @@ Index inverted_residual(const InvertedResidual& layers, const Epilogue& epilogue
   for (int i = 0; i < plan.workers; ++i) workers.emplace_back(plan, epilogue, arena);
   if (!resources.workspace) return arena.used();
 
-  for_each_item(
-      g.batch * plan.strips * plan.blocks * plan.bands, plan.workers, [&](Index item, int worker) {
-        const FlushSubnormals flush;
-        const Index strip = item / plan.bands / plan.blocks;
-        workers[worker].run(
-            strip / plan.strips, Range::part(g.out_height, item % plan.bands, plan.bands),
-            Range::part(g.out_width, strip % plan.strips, plan.strips, 8),
-            Range::part(plan.hidden, item / plan.bands % plan.blocks, plan.blocks, kPackedPanel));
-      });
+  for_each_item(g.batch * plan.strips * plan.blocks * plan.bands, plan.workers,
+                [&](Index item, int worker) {
+                  const FlushSubnormals flush;
+                  const Index strip = item / plan.blocks, band = strip / plan.strips;
+                  workers[worker].run(
+                      band / plan.bands, Range::part(g.out_height, band % plan.bands, plan.bands),
+                      Range::part(g.out_width, strip % plan.strips, plan.strips, 8),
+                      Range::part(plan.hidden, item % plan.blocks, plan.blocks, kPackedPanel));
+                });
   return arena.used();
 }
 
