@@ -21,12 +21,12 @@ SOURCES = Path(__file__).resolve().parent / "csrc"
 _DISPATCHER = SOURCES / "cpu" / "core" / "dispatch.cpp"
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_X86_VARIANTS = {
+X86_VARIANTS = {
     "avx2": _AVX2,
     "avx512": [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"],
 }
 _HOST_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-unknown-pragmas"]
-_MATH_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
+MATH_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
 _DEFAULT_CHIPS = (61, 70, 75, 80, 86, 90, 100, 120)
 _CHIP_FAMILIES = {
     "Pascal": "6.1+PTX",
@@ -161,11 +161,11 @@ def build_cpu(compiler: Sequence[str], target: Path, work: Path, flags: Sequence
     flags = [*flags, *(["-fopenmp"] if _has_openmp(compiler) else [])]
     command = host_command(compiler, flags)
     is_x86 = platform.machine() in ("x86_64", "AMD64")
-    variants = {"baseline": [], **(_X86_VARIANTS if is_x86 else {})}
+    variants = {"baseline": [], **(X86_VARIANTS if is_x86 else {})}
     units = [binding("cpu", command), Unit("dispatch", _DISPATCHER, command)]
     # Of a standard library function that several share, the linker keeps the first: the baseline's.
     for variant, instructions in variants.items():
-        compile = [*command, *instructions, *_MATH_FLAGS, f"-DPANO_ISA={variant}"]
+        compile = [*command, *instructions, *MATH_FLAGS, f"-DPANO_ISA={variant}"]
         units += [Unit(f"{variant}_{each.stem}", each, compile) for each in cpu_sources()]
     undefined = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     link(units, [*compiler, *flags, *undefined], target, work)

@@ -45,7 +45,7 @@ class Frozen(Segmenter):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("an optimized model only predicts; use the model that it was made from")
 
-    heads = load_state_dict = checked_architecture = _refuse
+    heads = load_state_dict = _refuse
 
     def release_memory(self) -> None:
         """Frees the feature maps' memory, which is otherwise kept for the next call."""
@@ -98,5 +98,11 @@ def optimize(
         _MainLogits(model), (noise.to(model.device),), dtype=dtype, cuda_graphs=cuda_graphs
     )
     frozen = _blank(type(model))
-    vars(frozen).update(vars(model), _modules={"_engine": engine}, _parameters={}, _buffers={})
+    vars(frozen).update(
+        vars(model),
+        _modules={"_engine": engine},
+        _parameters={},
+        _buffers={},
+        _architecture=model.architecture,
+    )
     return frozen

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pano_kernels.inference.shapes import dense_strides
-from pano_kernels.inference.tracer import Outputs, Placeholder
+from pano_kernels.inference.signature import Outputs, Placeholder
 
 _modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _library = torch.library.Library("pano_kernels", "FRAGMENT")

@@ -15,8 +15,8 @@ from pano_kernels.inference.constants import Constants
 from pano_kernels.inference.cuda_graphs import CudaGraph
 from pano_kernels.inference.graph import Options
 from pano_kernels.inference.plan import Arena, Plan, isolated
+from pano_kernels.inference.signature import PLAIN_TYPES, Placeholder
 from pano_kernels.inference.snapshot import tensors_of
-from pano_kernels.inference.tracer import PLAIN_TYPES, Placeholder
 from pano_kernels.ops._core import backends, native
 
 _MOST_PLANS = 16

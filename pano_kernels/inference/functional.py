@@ -11,8 +11,8 @@ from pano_kernels.inference.explanation import Explanation, explain_graph
 from pano_kernels.inference.graph import Options
 from pano_kernels.inference.module import Optimized
 from pano_kernels.inference.plan import isolated
+from pano_kernels.inference.signature import Placeholder
 from pano_kernels.inference.snapshot import frozen_copy
-from pano_kernels.inference.tracer import Placeholder
 from pano_kernels.inference.verification import verify
 from pano_kernels.ops import fused
 

@@ -11,8 +11,8 @@ from pano_kernels.inference.compiled import Handle
 from pano_kernels.inference.engine import Engine
 from pano_kernels.inference.graph import Options
 from pano_kernels.inference.plan import Plan
+from pano_kernels.inference.signature import Placeholder
 from pano_kernels.inference.snapshot import frozen_copy
-from pano_kernels.inference.tracer import Placeholder
 from pano_kernels.ops._core import backends
 
 

@@ -11,8 +11,8 @@ from pano_kernels.inference.constants import Constants
 from pano_kernels.inference.graph import Graph, Node, Options, Refusal
 from pano_kernels.inference.operators import invoke, restrided
 from pano_kernels.inference.plan import Plan, isolated
+from pano_kernels.inference.signature import Placeholder
 from pano_kernels.inference.snapshot import tensors_of
-from pano_kernels.inference.tracer import Placeholder
 
 
 class _Scope(nn.Module):

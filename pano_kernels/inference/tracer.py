@@ -4,9 +4,10 @@ It works through a dispatch mode, which belongs to one thread. `torch.fx`'s own 
 `torch.export` patch classes for the whole process. Writes in place become pure operators.
 """
 
-import dataclasses
+import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -20,13 +21,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pano_kernels.inference import shapes
 from pano_kernels.inference.graph import Graph, Node, Refusal, Value, nodes_in
+from pano_kernels.inference.hooks import guard_hooks
 from pano_kernels.inference.operators import aten, bind, invoke, item, name_of, packets, restrided
 from pano_kernels.inference.shapes import described
+from pano_kernels.inference.signature import PLAIN_TYPES, Outputs, Placeholder
 from pano_kernels.inference.snapshot import structural_copy
+from pano_kernels.inference.traced_tensor import Storage, Traced
 from pano_kernels.ops._core import backends
 from pano_kernels.ops._core.registration import OPS
-
-PLAIN_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 _COMPOSITE, _META = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Meta
 
@@ -48,62 +50,6 @@ _UNDECLARED_VIEWS = {
 _ONLY_ALIAS = packets("detach detach_ alias lift_fresh")
 
 
-@dataclasses.dataclass(frozen=True)
-class Placeholder:
-    """All that a trace knows of an input."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, x: Tensor) -> "Placeholder":
-        return cls(tuple(map(int, x.shape)), tuple(map(int, x.stride())), x.dtype, x.device)
-
-
-@dataclasses.dataclass
-class _Storage:
-    value: Value  # of the tensor that owns it
-    like: Tensor
-    is_state: bool = False
-    version: int = 0
-
-
-class Traced(Tensor):
-    """Stands for a tensor. It has a shape and strides, and no data."""
-
-    value: Value
-    like: Tensor  # on the meta device
-    memory: _Storage
-    version: int
-    tracer: "_Tracer"
-
-    def __new__(cls, tracer: "_Tracer", value: Value, like: Tensor, memory: _Storage) -> "Traced":
-        device = value.meta["device"] if isinstance(value, Node) else value.device
-        self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-        )
-        self.tracer, self.value, self.like = tracer, value, like
-        self.memory, self.version = memory, memory.version
-        return self
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Having one keeps torch's transformer layers from their opaque fast paths."""
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr):
-                return args[0].tracer.read(func, args[0], *args[1:], **(kwargs or {}))
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        raise Refusal("uses a tensor in another thread, or after its call has ended")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Traced({list(self.shape)})"
-
-
 @functools.cache
 def _functional(op: OpOverload) -> OpOverload | None:
     written = [
@@ -121,10 +67,11 @@ def _functional(op: OpOverload) -> OpOverload | None:
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, graph: Graph, module: nn.Module) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.writes = graph, 0
-        self._names = {id(part): name for name, part in module.named_modules()}
+        self._constants: list[weakref.ref[Traced]] = []
+        self.names: dict[int, str] = {}  # of the layers, by their ids
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -140,14 +87,14 @@ class _Tracer(TorchDispatchMode):
     def layer(self) -> str:
         frame: FrameType | None = sys._getframe()
         while frame := frame and frame.f_back:
-            if frame.f_code.co_name == "_call_impl" and id(frame.f_locals["self"]) in self._names:
-                return self._names[id(frame.f_locals["self"])]
+            if frame.f_code.co_name == "_call_impl" and id(frame.f_locals["self"]) in self.names:
+                return self.names[id(frame.f_locals["self"])]
         return ""
 
     def refusal(self, what: str) -> Refusal:
         return Refusal(f"{what}, in {self.layer() or 'forward'}")
 
-    def wrap(self, value: Value, like: Tensor | None = None, memory: _Storage | None = None) -> Any:
+    def wrap(self, value: Value, like: Tensor | None = None, memory: Storage | None = None) -> Any:
         like = described(value) if like is None else like
         if isinstance(like, tuple | list):
             return [
@@ -157,7 +104,23 @@ class _Tracer(TorchDispatchMode):
         if not isinstance(like, Tensor):
             return value
         like = like if like.is_meta else shapes.meta(like)
-        return Traced(self, value, like, memory or _Storage(value, like))
+        x = Traced(self, value, like, memory or Storage(value, like))
+        if not isinstance(value, Node):
+            self._constants.append(weakref.ref(x))
+        return x
+
+    def give_data(self) -> None:
+        """Makes real the constants that outlive the trace, as in a function's cache."""
+        survivors = [x for each in self._constants if (x := each()) is not None]
+        self._constants.clear()
+        for x, value in [
+            (x, self.value_of(x)) for x in survivors if not isinstance(x.memory.value, Node)
+        ]:
+            with (
+                torch.inference_mode(False),
+                contextlib.suppress(RuntimeError),
+            ):  # if torch holds it
+                torch.utils.swap_tensors(x, value.clone())
 
     def value_of(self, x: Any) -> Value:
         if not isinstance(x, Traced):
@@ -256,7 +219,7 @@ class _Tracer(TorchDispatchMode):
         name, x = next(iter(given.items()))
         if not isinstance(x, Traced):
             value = self.value_of(x)
-            x = self.wrap(value, None, _Storage(value, shapes.meta(value), is_state=True))
+            x = self.wrap(value, None, Storage(value, shapes.meta(value), is_state=True))
         like = invoke(op, {**given, name: x.like})
         if op is aten.as_strided.default:
             value = self.graph.call(op, self._whole(x), *_window(like))
@@ -301,51 +264,18 @@ def _window(like: Tensor) -> tuple[list[int], list[int], int]:
     return list(like.shape), list(like.stride()), int(like.storage_offset())
 
 
-def _guard_hooks(tracer: _Tracer, module: nn.Module) -> None:
-    """A hook that changes a result joins the graph. One that only watches would never run again."""
-
-    def guarded(hook: Callable[..., Any]) -> Callable[..., Any]:
-        def call(part: nn.Module, *args: Any) -> Any:
-            def state() -> object:
-                weights = (getattr(part, name) for name in names)
-                return tracer.writes, [id(each) for each in weights]
-
-            # `weight_norm` and pruning replace a tensor that the layer already has.
-            names = [name for name, each in vars(part).items() if isinstance(each, Tensor)]
-            before, result = state(), hook(part, *args)
-            if result is None and state() == before:
-                raise tracer.refusal("has a hook that only watches, which would never be called")
-            return result
-
-        return call
-
-    for part in module.modules():
-        for hooks in (part._forward_pre_hooks, part._forward_hooks):
-            hooks.update({key: guarded(hook) for key, hook in hooks.items()})
-
-
-@dataclasses.dataclass
-class Outputs:
-    """How the graph's outputs make the module's result."""
-
-    structure: pytree.TreeSpec
-    likes: list[Any]  # each leaf, with a meta tensor in the place of a tensor
-
-    def assemble(self, tensors: Sequence[Any]) -> Any:
-        remaining = iter(tensors)
-        leaves = [next(remaining) if isinstance(each, Tensor) else each for each in self.likes]
-        return pytree.tree_unflatten(leaves, self.structure)
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [each for each in self.likes if isinstance(each, Tensor)]
-
-
 def trace(graph: Graph, module: nn.Module, inputs: Any) -> Outputs:
     """Fills `graph`. `inputs` holds the call's args and kwargs, with placeholders for tensors."""
-    module = structural_copy(module)
-    tracer = _Tracer(graph, module)
-    _guard_hooks(tracer, module)
+    tracer = _Tracer(graph)
+    try:
+        return _run(tracer, structural_copy(module), inputs)
+    finally:
+        tracer.give_data()
+
+
+def _run(tracer: _Tracer, module: nn.Module, inputs: Any) -> Outputs:
+    graph, tracer.names = tracer.graph, {id(part): name for name, part in module.named_modules()}
+    guard_hooks(module, lambda: tracer.writes, tracer.refusal)
 
     def traced(x: Placeholder) -> Traced:
         like = _blank(

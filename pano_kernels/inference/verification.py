@@ -78,6 +78,8 @@ def _difference(actual: Any, expected: Any, exact: Any, ties: bool) -> str | Non
     return f"differs by {float(errors.max() / values.max()):.1e} of its largest value"
 
 
+@torch.inference_mode(False)  # What the module caches may serve its training later.
+@torch.no_grad()
 def verify(fast: Optimized, example: tuple[Any, ...]) -> None:
     """Raises Refusal unless they agree, on the example and on a variation of it."""
     # Tracing comes first, since it refuses a module that would change its weights.
@@ -86,7 +88,10 @@ def verify(fast: Optimized, example: tuple[Any, ...]) -> None:
     expected, actual = _results(structural_copy(fast.module), calls), _results(fast, calls)
     for x in expected:  # Only −∞ is a result, which masks a class out.
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel() and not x.max() < math.inf:
-            raise Refusal(f"optimize cannot check {name}: its results are not finite")
+            raise Refusal(
+                f"the results of {name} are not finite: its weights or the "
+                "example are damaged, or it overflows"
+            )
 
     def difference(exact: list[Any]) -> str | None:
         if len(actual) != len(expected):

@@ -25,7 +25,9 @@ def export_each_precision(monkeypatch, path, trt):
     trace = tracing.trace
 
     def export(module, inputs, **options):
-        traced = functools.cache(lambda: ir.to_proto(trace(*tracing.on_cpu(module, inputs))))
+        traced = functools.cache(
+            lambda: ir.to_proto(trace(*tracing.on_cpu(module, inputs), None, False))
+        )
         monkeypatch.setattr(tracing, "trace", lambda *_: ir.from_proto(traced()))
         for precision, target in BUILDS.items():
             to_onnx(

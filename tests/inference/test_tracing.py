@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import types
 
 import pytest
@@ -207,9 +208,27 @@ def test_it_refuses_with_the_cause(body, cause):
     torch.testing.assert_close(dict(module.state_dict()), state)
 
 
-def test_a_hook_that_only_watches_is_refused():
+def test_a_functions_cache_is_left_with_real_tensors():
+    @functools.cache
+    def ramp(width):
+        values = torch.arange(width).float()
+        values[::2] = 1
+        return values
+
+    module = Net(lambda m, x: m.a(x) * ramp(x.shape[3]), a=conv())
+    fast, x = pk.optimize(module, (torch.randn(1, 8, 5, 5),)), torch.randn(1, 8, 3, 4)
+    actual = fast(x)
+    assert (type(ramp(4)), ramp(4).tolist()) == (torch.Tensor, [1, 1, 1, 3])
+    torch.testing.assert_close(actual, module(x))
+    for width in (4, 5):
+        module(torch.randn(2, 8, 3, width)).sum().backward()
+        assert_same(fast, module, torch.randn(2, 8, 3, width))
+
+
+@pytest.mark.parametrize("hook", [lambda *_: None, lambda layer, inputs, result: result])
+def test_a_hook_that_only_watches_is_refused(hook):
     module = nn.Sequential(conv(), conv())
-    module[1].register_forward_hook(lambda *_: None)
+    module[1].register_forward_hook(hook)
     with pytest.raises(ValueError, match=r"hook that only watches.*, in 1"):
         steps(module)
 

@@ -142,7 +142,7 @@ def test_real_panoramas_run_on_the_native_kernels(pano, shared, tmp_path, monkey
             == 0
         )
     calls = collections.Counter(each.args[0] for each in kernels.call_args_list)
-    assert calls["feed_forward"] == 2 * 8
+    assert calls["inverted_residual"] >= 2 * 6
     assert calls["deform_layer"] >= 2 * 13
     of_references = {"aten::gather", "aten::argmax"}
     assert not of_references & {each.key for each in profile.key_averages()}

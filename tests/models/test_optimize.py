@@ -73,6 +73,7 @@ def test_the_copy_is_frozen_and_apart(small):
     for each in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert torch.equal(each.predict(x), expected)
     assert not fast(x.requires_grad_()).requires_grad
+    assert fast.export_metadata() == small.export_metadata()
     for call in (fast.train, lambda: fast.heads(x), lambda: fast.load_state_dict({})):
         with pytest.raises(ValueError, match="only predicts"):
             call()

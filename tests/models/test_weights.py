@@ -154,4 +154,4 @@ def test_weights_that_overflow_give_no_labels(pano, tmp_path):
     Image.new("RGB", (16, 16), "red").save(tmp_path / "a.png")
     status, said = pano("segment", tmp_path / "a.png", "--weights", tmp_path, "--out", tmp_path)
     assert status
-    assert "logits are not finite" in said
+    assert "are not finite: its weights" in said

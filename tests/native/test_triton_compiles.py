@@ -53,7 +53,11 @@ def test_every_configuration(chip, dtype, layout):
 
 
 @pytest.mark.parametrize(
-    ("chip", "dtype", "layout"), [(86, "float32", "channels_last"), (90, "bfloat16", "strided")]
+    ("chip", "dtype", "layout"),
+    [
+        pytest.param(86, "float32", "channels_last", marks=pytest.mark.release),
+        (90, "bfloat16", "strided"),
+    ],
 )
 def test_odd_layers(chip, dtype, layout):
     assert {row["layer"] for row in compiled(chip, dtype, layout, "odd")} == set(ODD_LAYERS)

@@ -54,7 +54,7 @@ def at_their_minimum(requirements):
 def test_every_stated_minimum(run):
     stated = [*PROJECT["build-system"]["requires"], *PROJECT["project"]["dependencies"]]
     stated += [each for name in EXTRAS.keys() - {"dev"} for each in EXTRAS[name]]
-    tools = ["pytest", "pytest-xdist", "torchvision", "transformers", "tensorrt-rtx"]
+    tools = ["pytest", "pytest-xdist", "timm", "torchvision", "transformers", "tensorrt-rtx"]
     run(sys.executable, "-m", "venv", ".venv")
     run(".venv/bin/pip", "install", *at_their_minimum(stated), *tools)
     run(".venv/bin/pip", "install", "--no-build-isolation", "--no-deps", "-e", ".", **NO_CUDA)

@@ -37,11 +37,7 @@ _EDITS = {
         "return quad(0);": "__builtin_trap();",  # Only the resampling ops gather.
     },
     "gemm/micro_kernels.cpp": {"#ifdef __AVX512F__": "#if 1"},
-    "core/dispatch.cpp": {
-        "&baseline::table": "&avx512::table",
-        "&avx2::table": "&avx512::table",
-        "__builtin_cpu_supports(": "bool(",
-    },
+    "core/dispatch.cpp": {"__builtin_cpu_supports(": "bool("},
 }
 
 
@@ -56,13 +52,6 @@ def test_the_fused_ops_with_sixteen_lanes(tmp_path):
             assert old in text
             text = text.replace(old, new)
         (sources / name).write_text(text)
-    flags = [*sanitized.FLAGS, "-fopenmp", "-Wno-psabi", "-iquote", str(sources.parent)]
-    command = build_native.host_command(sanitized.COMPILER, flags)
-    units = [
-        build_native.Unit(each.stem, each, [*command, "-DPANO_ISA=avx512"])
-        for each in sources.rglob("*.cpp")
-    ]
-    units.append(build_native.binding("cpu", command))
-    build_native.link(units, [*sanitized.COMPILER, *flags], tmp_path / "_cpu.so", tmp_path / "work")
+    sanitized.build_cpu(tmp_path, "avx512", [], sources.parent)
     done = sanitized.run_tests(tmp_path, "--backends=cpu-avx512", "tests/ops/test_fused.py")
     sanitized.assert_passes(done, at_least=38)

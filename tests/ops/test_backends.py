@@ -42,7 +42,7 @@ def kernel_calls(monkeypatch):
 
     class Recording:
         def __getattr__(self, name):
-            if name not in ("DEVICE_TYPE", "instruction_sets", "prefer_large_pages"):
+            if name not in ("DEVICE_TYPE", "instruction_sets", "prefer_large_pages", "run"):
                 calls.append(name)
             return getattr(module("cpu"), name)
 

@@ -20,8 +20,21 @@ needs_gcc = pytest.mark.skipif(
 )
 
 
-def build_cpu(folder):
-    build_native.build_cpu(COMPILER, folder / "_cpu.so", folder / "cpu", FLAGS)
+def build_cpu(folder, variant, instructions, edited_sources=None):
+    """With one variant's kernels in the place of each. `edited_sources` stands in for csrc/."""
+    sources = edited_sources or build_native.SOURCES
+    flags = [*FLAGS, "-fopenmp", "-Wno-psabi", "-iquote", str(sources)]
+    command = build_native.host_command(COMPILER, flags)
+    kernels = [*command, *instructions, *build_native.MATH_FLAGS, f"-DPANO_ISA={variant}"]
+    aliases = [f"-D{name}={variant}" for name in ("baseline", *build_native.X86_VARIANTS)]
+    units = [build_native.binding("cpu", command)]
+    for each in sorted((sources / "cpu").rglob("*.cpp")):
+        units.append(
+            build_native.Unit(
+                each.stem, each, [*command, *aliases] if each.stem == "dispatch" else kernels
+            )
+        )
+    build_native.link(units, [*COMPILER, *flags], folder / "_cpu.so", folder / "cpu")
 
 
 def build_shim(folder, edited_headers=None):

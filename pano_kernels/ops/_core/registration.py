@@ -190,7 +190,7 @@ class Op:
         kernels = self._kernels.get(self._choose(backend, first))
         if kernels and first.numel():
             with _on_device_of(first):
-                _resolve(kernels).forward(*results, *inputs)
+                resolve(kernels).forward(*results, *inputs)
         elif first.numel():
             results[0].copy_(self._reference(*inputs))
             for each in results[1:]:
@@ -214,7 +214,7 @@ class Op:
         first = self._first(inputs)
         if not first.numel():
             return [result.zero_() for result in results]
-        kernels = _resolve(self._kernels[self._choose(backend, first)])
+        kernels = resolve(self._kernels[self._choose(backend, first)])
         with _on_device_of(grad_output):
             kernels.backward(_spread(results, wanted), grad_output, *kept, *inputs)
         return results
@@ -286,7 +286,7 @@ class Op:
 
 
 @functools.cache
-def _resolve(kernels: Any) -> Any:
+def resolve(kernels: Any) -> Any:
     return pkgutil.resolve_name(kernels) if isinstance(kernels, str) else kernels
 
 

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pano_kernels.ops._core import buffers, native, tensors
-from pano_kernels.ops._core.registration import Gemm, Op
+from pano_kernels.ops._core.registration import Gemm, Op, resolve
 from pano_kernels.ops.fused import activations
 from pano_kernels.ops.fused.activations import ACTIVATIONS
 
@@ -97,7 +97,9 @@ class WithEpilogue(Layer):
 class FusedOp(Op):
     """`pano_kernels::fused_<name>`. A call takes the layer's fields in the order of `names`."""
 
-    def __init__(self, name: str, layer: type[Layer]) -> None:
+    def __init__(self, name: str, layer: type[Layer], **gpu_kernels: str) -> None:
+        """Each of `gpu_kernels` names a backend's launch(layer, output), within this package."""
+        gpu = {backend: _GpuKernel(self, each) for backend, each in gpu_kernels.items()}
         fields = sorted(
             dataclasses.fields(layer), key=lambda each: "Tensor" not in _SCHEMA_TYPES[each.type]
         )
@@ -110,7 +112,7 @@ class FusedOp(Op):
             check=self._check_layer,
             allocate=self._allocate,
             reference=lambda *given: self.named(*given).result(),
-            kernels={"cpu": self},
+            kernels={"cpu": self, **gpu},
             gemms=self._gemms,
             differentiable=False,
         )
@@ -152,6 +154,14 @@ class FusedOp(Op):
         x, shape = given[0], self.named(*given).shape()
         layout = tensors.memory_format(x) if self.layer.keeps_format else torch.channels_last
         return (buffers.empty(shape, x.dtype, x.device, layout),)
+
+
+class _GpuKernel(NamedTuple):
+    op: FusedOp
+    launch: str
+
+    def forward(self, output: Tensor, *given: Any) -> None:
+        resolve(f"{__package__}.{self.launch}")(self.op.named(*given), output)
 
 
 def has_epilogue(op: object) -> bool:
