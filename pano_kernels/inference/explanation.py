@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pano_kernels.inference.graph import Graph, Node
+from pano_kernels.inference.graph import Graph, Node, has_kernel
 from pano_kernels.inference.memory import MemoryPlan
 from pano_kernels.inference.operators import is_view, name_of
 from pano_kernels.inference.shapes import layer_of
@@ -39,22 +39,21 @@ class Explanation(list[Step]):
     __repr__ = __str__
 
 
+def explain_node(node: Node, in_place: bool = False, unfused: str | None = None) -> Step:
+    kernel, reason = None, node.meta.get("unfused")
+    if isinstance(node.target, FusedOp):
+        reason = reason or (None if has_kernel(node.target, node) else "it has no kernel here")
+        kernel = None if reason else ", ".join(filter(None, layer_of(node).describe()))
+    elif isinstance(node.target, Op):
+        kernel = ""
+    elif in_place and not unfused:
+        kernel = "in place"
+    else:
+        reason = unfused or node.meta.get("declined", "no kernel has this operator")
+    return Step(node.meta["layers"], name_of(node.target), kernel, reason)
+
+
 def explain_graph(graph: Graph, memory: MemoryPlan, unfused: str | None) -> Explanation:
     """`unfused` is why no layer of the graph was fused."""
-
-    def step(node: Node) -> Step:
-        kernel = None
-        if isinstance(node.target, FusedOp):
-            kernel = ", ".join(filter(None, layer_of(node).describe()))
-        elif isinstance(node.target, Op):
-            kernel = ""
-        elif memory.place(node) and not unfused:
-            kernel = "in place"
-        reason = (
-            None
-            if kernel is not None
-            else unfused or node.meta.get("declined", "no kernel has this operator")
-        )
-        return Step(node.meta["layers"], name_of(node.target), kernel, reason)
-
-    return Explanation(step(node) for node in graph.nodes if not is_view(node.target))
+    launched = (node for node in graph.nodes if not is_view(node.target))
+    return Explanation(explain_node(x, bool(memory.place(x)), unfused) for x in launched)

@@ -59,9 +59,10 @@ def optimize(
     with torch.inference_mode(False):
         module = frozen_copy(module)
         cast = None if bf16 or dtype in (None, torch.float32) else dtype
-        fast = Optimized(module, Options(), False, None)
-        isolated(lambda: verify(fast, example))
-        if bf16 or cast or cuda_graphs:
+        # A GPU's kernels are checked layer by layer, for each size that they are compiled for.
+        fast = Optimized(module, Options(gpu_kernels=False), False, None)
+        isolated(lambda: verify(fast, example, device))
+        if bf16 or cast or cuda_graphs or device.type != "cpu":
             module = _in_half(frozen_copy(module), cast) if cast else module
             fast = Optimized(module, Options(bf16), cuda_graphs, cast)
     fast.example = fast.placeholders(example)

@@ -15,6 +15,7 @@ from pano_kernels.inference import shapes
 from pano_kernels.inference.constants import Constants
 from pano_kernels.inference.operators import bind, invoke, is_view
 from pano_kernels.inference.shapes import described
+from pano_kernels.ops.fused import FusedOp
 
 Node = fx.Node
 Value = Any  # a node, a constant tensor or a number
@@ -31,6 +32,7 @@ class Options:
     bf16: bool = False
     int8: bool = False
     for_export: bool = False
+    gpu_kernels: bool = True  # Without them, a GPU's fused layers run as their references.
 
 
 class Graph:
@@ -144,6 +146,18 @@ def has_constant(named: dict[str, Any], *names: str) -> bool:
     return not nodes_in([named.get(name) for name in names])
 
 
+def device_of(value: Value) -> torch.device:
+    return value.meta["device"] if isinstance(value, Node) else value.device
+
+
+def dtype_of(value: Value) -> Any:
+    return getattr(described(value), "dtype", None)
+
+
 def is_float32_on_cpu(value: Value) -> bool:
-    device = value.meta["device"] if isinstance(value, Node) else value.device
-    return getattr(described(value), "dtype", None) == torch.float32 and device.type == "cpu"
+    return dtype_of(value) == torch.float32 and device_of(value).type == "cpu"
+
+
+def has_kernel(op: FusedOp, value: Value) -> bool:
+    """Whether the op has one for the value's device and type."""
+    return op.backend_for(device_of(value), dtype_of(value)) is not None

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from pano_kernels.inference.compiled import Handle
-from pano_kernels.inference.engine import Engine
+from pano_kernels.inference.cuda_graphs import Casts
+from pano_kernels.inference.engine import Engine, flatten
 from pano_kernels.inference.graph import Options
 from pano_kernels.inference.plan import Plan
 from pano_kernels.inference.signature import Placeholder
@@ -73,20 +74,28 @@ class Optimized(nn.Module):
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """For inputs as the module itself takes them, or their placeholders."""
-        return self._engine.plan(*pytree.tree_flatten((args, kwargs)))
+        return self._engine.plan(*flatten(args, kwargs))
 
     def placeholders(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         return pytree.tree_map_only(
-            Tensor, lambda x: Placeholder.of(self._cast_input(x)), tuple(inputs)
+            Tensor, lambda x: self._placeholder(self._without_autocast(x)), tuple(inputs)
         )
 
-    def _cast_input(self, x: Tensor) -> Tensor:
-        if self._cast and x.is_floating_point():
-            return x.to(self._cast)
-        kind = x.device.type  # What autocast made of a float32 input is one again.
+    def _placeholder(self, x: Tensor) -> Placeholder:
+        """Of what the plan gets, which may be a copy."""
+        dtype = self._cast if self._cast and x.is_floating_point() else x.dtype
+        is_copied = dtype != x.dtype or (self._cuda_graphs and x.is_cuda)
+        like = torch.empty_like(x, device="meta") if is_copied else x
+        return Placeholder(
+            tuple(map(int, x.shape)), tuple(map(int, like.stride())), dtype, x.device
+        )
+
+    def _without_autocast(self, x: Tensor) -> Tensor:
+        """What autocast made of a float32 input is one again."""
+        kind = x.device.type
         was_cast = (
             torch._C._is_any_autocast_enabled()
-            and not x.is_meta
+            and not (x.is_meta or self._cast)
             and torch.is_autocast_enabled(kind)
         )
         return (
@@ -99,36 +108,36 @@ class Optimized(nn.Module):
         return all(x.dtype == torch.float32 for x in self.module.parameters())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if torch.is_grad_enabled() and any(x.requires_grad for x in given):
+        if torch._C._is_any_autocast_enabled():
+            args, kwargs = pytree.tree_map_only(Tensor, self._without_autocast, (args, kwargs))
+        is_compiled = torch.compiler.is_dynamo_compiling()
+        leaves, structure = (
+            pytree.tree_flatten((args, kwargs)) if is_compiled else flatten(args, kwargs)
+        )
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             raise ValueError(
                 "an optimized module has no backward pass, and an input requires a gradient; "
                 "call it under torch.no_grad(), or detach the input"
             )
-        if self._cast or torch._C._is_any_autocast_enabled():
-            args, kwargs = pytree.tree_map_only(Tensor, self._cast_input, (args, kwargs))
-        results = self._run(args, kwargs)
-        dtype = next((x.dtype for x in given if x.is_floating_point()), torch.float32)
-        if not self._cast:
-            return results
-        return pytree.tree_map_only(
-            Tensor, lambda x: x.to(dtype) if x.dtype == self._cast else x, results
-        )
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-            if kwargs or not all(isinstance(x, Tensor) for x in args):
-                return torch.compiler.disable(self._run)(args, kwargs)
-            return self.compiled.call(args)
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
-        is_traced = (
-            torch.compiler.is_dynamo_compiling() or backends.is_tracing() or torch._C._is_tracing()
-        )
+        dtype = next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
+        casts = Casts(self._cast, dtype) if self._cast else None
+        is_traced = is_compiled or backends.is_tracing() or torch._C._is_tracing()
         if is_traced or not all(map(_has_data, tensors)):
-            return self.module(*args, **kwargs)
+            if casts is None:
+                return self._traced(args, kwargs)
+            results = self._traced(*pytree.tree_map_only(Tensor, casts.input, (args, kwargs)))
+            return pytree.tree_map_only(Tensor, casts.result, results)
+        leaves = [self._placeholder(x) if isinstance(x, Tensor) else x for x in leaves]
         plan = self._engine.plan(leaves, structure)
-        return plan.outputs.assemble(self._engine.run(plan, tensors))
+        return plan.outputs.assemble(self._engine.run(plan, tensors, casts))
+
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+            return self.module(*args, **kwargs)
+        if kwargs or not all(isinstance(x, Tensor) for x in args):
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
+        return self.compiled.call(args)
 
     def run(self, plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self._engine.run(plan, inputs)

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,11 @@ from torch import Tensor, nn
 
 from pano_kernels.inference.constants import Constants
 from pano_kernels.inference.graph import Graph, Options, Refusal
+from pano_kernels.inference.explanation import explain_node
+from pano_kernels.inference.gpu_replay import GpuReplay
+from pano_kernels.inference.kernel_check import check_kernels
 from pano_kernels.inference.memory import MemoryPlan
+from pano_kernels.inference.passes import fuse
 from pano_kernels.inference.replay import CapturedReplay, Replay
 from pano_kernels.inference.tracer import trace
 from pano_kernels.ops._core import buffers
@@ -48,9 +53,25 @@ class Plan:
         except Refusal as error:
             raise Refusal(f"optimize cannot trace {module._get_name()}: it {error}") from error
         passes(self.graph)
-        for device in {each.meta["device"] for each in self.graph.nodes}:
+        self.devices = {each.meta["device"] for each in (*self.graph.inputs, *self.graph.nodes)}
+        self.is_on_cpu = all(each.type == "cpu" for each in self.devices)
+        self.is_on_one_gpu = [each.type for each in self.devices] == ["cuda"]
+        self.is_fused = passes is fuse
+        if failed := check_kernels(self.graph):
+            first = explain_node(failed[0])
+            warnings.warn(
+                f"optimize runs {len(failed)} of {module._get_name()}'s layers unfused, which "
+                f"pano_kernels.explain lists. The first is {first}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        for device in self.devices:
             if device.type == "cuda":  # The caller's stream may not wait for the constants.
                 torch.cuda.current_stream(device).synchronize()
+
+    @functools.cached_property
+    def gpu_replay(self) -> GpuReplay:
+        return GpuReplay(self.graph, self.outputs.tensors)
 
     @functools.cached_property
     def replay(self) -> Replay:

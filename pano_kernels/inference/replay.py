@@ -1,5 +1,6 @@
 """Runs a graph: op by op on any device, or on a CPU from launches that were captured once."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from pano_kernels.inference.memory import MemoryPlan, is_concatenation, root
 from pano_kernels.inference.operators import aten, invoke, is_view
 from pano_kernels.inference.passes.patterns import concatenated
 from pano_kernels.inference.shapes import dense_strides
-from pano_kernels.ops._core import buffers, native
+from pano_kernels.ops._core import backends, buffers, native
+from pano_kernels.ops._core.registration import Op
 from pano_kernels.ops._core.tensors import memory_format
 from pano_kernels.ops.fused import FusedOp, definition
 
@@ -21,12 +23,23 @@ Values = dict[Node, Any]
 Step = Callable[[Values], None]
 
 
-def _operands(node: Node, values: Values) -> dict[str, Any]:
+def operands_of(node: Node, values: Values) -> dict[str, Any]:
     return map_arg(node.kwargs, values.__getitem__)
 
 
+def _backend_of(node: Node) -> contextlib.AbstractContextManager[None]:
+    """The one that was asked for, where the op has it and its kernel has not failed."""
+    if "unfused" in node.meta:
+        return backends.portable()
+    name = backends.requested()
+    if isinstance(node.target, Op) and name not in (*node.target.offered, "reference"):
+        return backends.use_backend(backends.AUTO)
+    return contextlib.nullcontext()
+
+
 def _call(node: Node, values: Values) -> None:
-    values[node] = invoke(node.target, _operands(node, values))
+    with _backend_of(node):
+        values[node] = invoke(node.target, operands_of(node, values))
 
 
 def _drop(nodes: list[Node], values: Values) -> None:
@@ -49,8 +62,11 @@ class Replay:
             ]:
                 self._steps.append(functools.partial(_drop, spent))
 
+    def _step(self, node: Node) -> Step:
+        return functools.partial(_call, node)
+
     def _add(self, node: Node) -> None:
-        self._steps.append(functools.partial(_call, node))
+        self._steps.append(self._step(node))
 
     def _copy(self, x: Tensor, like: Tensor) -> Tensor:
         return x.new_empty_strided(like.shape, dense_strides(like.shape, like.stride())).copy_(x)
@@ -59,6 +75,9 @@ class Replay:
         values = self._fixed | dict(zip(self._inputs, inputs))
         for step in self._steps:
             step(values)
+        return self._results(values)
+
+    def _results(self, values: Values) -> list[Tensor]:
         results, used = [], set(self._inputs)
         for output, like in self._outputs:
             x = values[output] if isinstance(output, Node) else output
@@ -119,7 +138,7 @@ class CapturedReplay(Replay):
     def _add_view(self, node: Node) -> bool:
         if not (is_view(node.target) and all(each in self._fixed for each in node.all_input_nodes)):
             return False
-        given = _operands(node, self._fixed)
+        given = operands_of(node, self._fixed)
         try:
             is_reshape = node.target is aten.reshape.default
             self._fixed[node] = (
@@ -147,7 +166,7 @@ def _allocate(node: Node, layout: torch.memory_format, values: Values) -> None:
 
 def _launch(node: Node, values: Values) -> None:
     op: Any = node.target
-    op.named(*_operands(node, values).values()).launch(values[node])
+    op.named(*operands_of(node, values).values()).launch(values[node])
 
 
 def _copy_part(target: Tensor, part: Value, values: Values) -> None:

@@ -46,7 +46,7 @@ class _Simplified(nn.Module):
 
 def simplified(module: nn.Module, inputs: Sequence[Tensor], int8: bool) -> nn.Module | None:
     """For these shapes only, with its results in a list. None if it would not export as well."""
-    constants, options = Constants(), Options(int8=int8, for_export=True)
+    constants, options = Constants(), Options(int8=int8, for_export=True, gpu_kernels=False)
     call: Any = tuple(map(Placeholder.of, inputs)), {}
     for each in tensors_of(module):
         constants.own(each)

@@ -12,6 +12,7 @@ from pano_kernels.inference.graph import Graph, Refusal
 from pano_kernels.inference.module import Optimized
 from pano_kernels.inference.shapes import described
 from pano_kernels.inference.snapshot import frozen_copy, structural_copy
+from pano_kernels.ops._core import backends
 
 _TOLERANCE, _TF32_TOLERANCE = 1e-4, 1e-2  # of a result's largest value
 # A network that rounds worse than that by itself may differ by so many times its own error.
@@ -80,12 +81,14 @@ def _difference(actual: Any, expected: Any, exact: Any, ties: bool) -> str | Non
 
 @torch.inference_mode(False)  # What the module caches may serve its training later.
 @torch.no_grad()
-def verify(fast: Optimized, example: tuple[Any, ...]) -> None:
+def verify(fast: Optimized, example: tuple[Any, ...], device: torch.device) -> None:
     """Raises Refusal unless they agree, on the example and on a variation of it."""
     # Tracing comes first, since it refuses a module that would change its weights.
     ties, name = _has_ties(fast.plan(*example).graph), fast.module._get_name()
     calls = [example, pytree.tree_map_only(Tensor, _perturbed, example)]
-    expected, actual = _results(structural_copy(fast.module), calls), _results(fast, calls)
+    # No GPU kernel is compiled for this size and type, which may never be used.
+    with contextlib.nullcontext() if device.type == "cpu" else backends.portable():
+        expected, actual = _results(structural_copy(fast.module), calls), _results(fast, calls)
     for x in expected:  # Only −∞ is a result, which masks a class out.
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel() and not x.max() < math.inf:
             raise Refusal(

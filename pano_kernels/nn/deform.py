@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pano_kernels.ops._core import backends, native
+from pano_kernels.ops._core import backends
 from pano_kernels.ops._core.tensors import IntPair, as_pair
 from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.deform import deform_conv2d, deform_mlp
@@ -98,7 +98,10 @@ def _is_bare_linear(layer: nn.Module) -> bool:
 
 
 def _suits_the_fused_op(x: object, weights: Iterable[Tensor]) -> bool:
-    """Whether its CPU kernel would run, where nothing needs to see the layer's steps."""
+    """Whether its kernel would run, where nothing needs to see the layer's steps.
+
+    A GPU's runs only in an optimized module, which checks it there and keeps its packed weights.
+    """
     return (
         not torch.compiler.is_dynamo_compiling()
         and isinstance(x, Tensor)
@@ -107,13 +110,14 @@ def _suits_the_fused_op(x: object, weights: Iterable[Tensor]) -> bool:
             or (type(x) is Tensor and not torch._C._len_torch_dispatch_stack())
         )
         and not (torch.is_grad_enabled() or backends.is_lowering())
-        and all(each.is_cpu and each.dtype == torch.float32 for each in (x, *weights))
+        and (x.is_cpu or backends.is_tracing())
+        and all((each.device, each.dtype) == (x.device, x.dtype) for each in weights)
         and x.dim() == 4
         and x.numel() > 0
         and fits(x)
         and backends.requested() in (backends.AUTO, "cpu")
-        and not native.load_failure("cpu")
-        and not torch.is_autocast_enabled("cpu")
+        and deform_layer.backend_for(x.device, x.dtype) is not None
+        and not torch.is_autocast_enabled(x.device.type)
     )
 
 

@@ -1,6 +1,5 @@
 """Each fused op against torch's own layers in float64, on every instruction set."""
 
-import copy
 import random
 from unittest import mock
 
@@ -14,27 +13,21 @@ from pano_kernels.ops import fused
 from pano_kernels.ops.deform import cpu_backend
 from pano_kernels.ops.fused import packing
 from support import lively
+from support.fused import (
+    ACTIVATIONS,
+    a_map,
+    activation,
+    call,
+    check,
+    check_convolution,
+    check_inverted_residual,
+    pair,
+    wide,
+)
 
 pytestmark = pytest.mark.parametrize(
     "backend", ["reference", "cpu-baseline", "cpu-avx2", "cpu-avx512"], indirect=True
 )
-
-# The name, parameters for so many channels, and torch's own function of both.
-ACTIVATIONS = {
-    "": (None, lambda x, _: x),
-    "relu": (None, lambda x, _: F.relu(x)),
-    "prelu": (torch.randn, F.prelu),
-    "clamp": (lambda _: torch.tensor([0.0, 6.0]), lambda x, _: F.relu6(x)),
-    "gelu": (None, lambda x, _: F.gelu(x)),
-    "gelu_tanh": (None, lambda x, _: F.gelu(x, approximate="tanh")),
-    "silu": (None, lambda x, _: F.silu(x)),
-    "hardswish": (None, lambda x, _: F.hardswish(x)),
-    "sigmoid": (None, lambda x, _: torch.sigmoid(x)),
-    "hardsigmoid": (None, lambda x, _: F.hardsigmoid(x)),
-    "tanh": (None, lambda x, _: torch.tanh(x)),
-    "elu": (lambda _: torch.tensor([0.5]), lambda x, _: F.elu(x, 0.5)),
-    "mish": (None, lambda x, _: F.mish(x)),
-}
 
 
 @pytest.fixture
@@ -44,64 +37,6 @@ def rng(backend, no_grad):
     torch.set_num_threads(3)
     yield random.Random(0)
     torch.set_num_threads(threads)
-
-
-def a_map(rng, *shape):
-    """In any of the layouts that reach a layer."""
-    batch, channels, height, width = shape
-    layout = rng.choice(["dense", "dense", "cropped", "planar"])
-    if layout == "planar":
-        return torch.randn(shape)
-    spare = 3 * (layout == "cropped")
-    whole = torch.randn(batch, height, width + spare, channels + spare).permute(0, 3, 1, 2)
-    return whole[:, :channels, :, :width]
-
-
-def activation(rng, channels, name=None):
-    """Its name, its parameters, and its float64 function."""
-    if name is None:
-        name = rng.choice(rng.choice([["", "relu", "prelu"], list(ACTIVATIONS)]))
-    draw, function = ACTIVATIONS[name]
-    parameters = draw(channels) if draw else None
-    return name, parameters, lambda x: function(x, parameters.double() if draw else None)
-
-
-def call(op, **named):
-    return op(*op.positional(**named))
-
-
-def check(rng, op, expected, tolerance=2e-5, **named):
-    """The op gets a random epilogue."""
-    scale = expected.abs().max()
-    if fused.definition.has_epilogue(op):
-        named["activation"], named["parameters"], first = activation(rng, expected.shape[1])
-        named["final_activation"], named["final_parameters"], last = activation(
-            rng, expected.shape[1]
-        )
-        named["residual"] = a_map(rng, *expected.shape) if rng.random() < 0.6 else None
-        expected = last(first(expected) + (0 if named["residual"] is None else named["residual"]))
-    actual = call(op, **named)
-    assert actual.shape == expected.shape
-    described = {name: getattr(each, "shape", each) for name, each in named.items()}
-    assert (actual - expected).abs().max() < tolerance * max(scale, expected.abs().max()), described
-
-
-def wide(module):
-    return copy.deepcopy(module).double().eval()
-
-
-def pair(rng, *values):
-    return rng.choice(values), rng.choice(values)
-
-
-def check_convolution(rng, conv, x, extra=(0, 0), **options):
-    """`extra` is more padding below and to the right."""
-    expected = wide(conv)(F.pad(x.double(), (0, extra[1], 0, extra[0])))
-    padding = *conv.padding, *map(sum, zip(conv.padding, extra))
-    window = {"stride": conv.stride, "padding": padding, "dilation": conv.dilation}
-    named = {"input": x, "weight": conv.weight, "bias": conv.bias, "groups": conv.groups, **window}
-    check(rng, fused.conv2d, expected, **named, **options)
-    return fused.conv2d.layer(**named).algorithm()
 
 
 def test_convolutions(rng):
@@ -202,33 +137,6 @@ def test_transposed_convolutions(rng):
             bias=conv.bias,
             **named,
         )
-
-
-def check_inverted_residual(rng, widths, size, parts, **options):
-    """`parts` has the first letter of each layer."""
-    inputs, hidden, outputs = widths
-    x = a_map(rng, rng.choice([1, 2]), inputs if "e" in parts else hidden, *size)
-    named, y = {"input": x}, x.double()
-    if "n" in parts:
-        named["epsilon"], y = 1e-5, F.layer_norm(y.movedim(1, 3), [inputs]).movedim(3, 1)
-    side, stride, rate = rng.choice([3, 3, 5]), rng.choice([1, 1, 2]), rng.choice([1, 1, 2])
-    layers = {
-        "expand": nn.Conv2d(inputs, hidden, 1),
-        "depthwise": nn.Conv2d(hidden, hidden, side, stride, side // 2 * rate, rate, hidden),
-        "project": nn.Conv2d(hidden, outputs, 1),
-    }
-    for name, layer in layers.items():
-        if name[0] in parts:
-            named[name], named[f"{name}_bias"], y = layer.weight, layer.bias, wide(layer)(y)
-        if name[0] in parts[:-1]:
-            named[f"{name}_activation"], named[f"{name}_parameters"], function = activation(
-                rng, hidden
-            )
-            y = function(y)
-    if "d" in parts:
-        conv = layers["depthwise"]
-        named |= {"stride": conv.stride, "padding": conv.padding * 2, "dilation": conv.dilation}
-    check(rng, fused.inverted_residual, y, **named, **options)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 1), (1, 5), (7, 64), (9, 301)], ids=str)

@@ -10,7 +10,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pano_kernels.ops._core.triton_launch import Kernel
+from pano_kernels.ops._core.triton_launch import Kernel, launch_options
 
 
 class Launch(NamedTuple):
@@ -54,7 +54,7 @@ def recorded_launches():
 
 def compile_for(chip, launch, config):
     triton.runtime.driver.set_active(_Driver(chip))
-    options = launch.kernel.as_triton(config).all_kwargs()
+    options = launch.kernel.as_triton(config).all_kwargs() | launch_options(launch.layer)
     return launch.kernel.function.warmup(*launch.arguments, grid=(1,), **options)
 
 

@@ -213,9 +213,10 @@ class Segmenter(nn.Module):
         return self.labels_of(coarse), entropy[:, 0, :, columns].clamp(0, 1)
 
     def labels_of(self, coarse: Coarse) -> Tensor:
-        check_finite(coarse.logits)
         outputs = pk.upsample_argmax(coarse.logits, coarse.size, align_corners=self.align_corners)
-        return self.as_labels(outputs[..., coarse.columns].contiguous())
+        labels = self.as_labels(outputs[..., coarse.columns].contiguous())
+        check_finite(coarse.logits)  # Last, since it waits for a GPU.
+        return labels
 
     def as_outputs(self, labels: Tensor) -> Tensor:
         """From labels to the places of their logits. Void stays 255."""

@@ -36,5 +36,6 @@ def fuse(graph: Graph) -> None:
     graph.rewrite(*prologue.RULES)
     for rule in inverted_residual.RULES:
         graph.rewrite(rule)
+    graph.rewrite(prologue.layer_norm)
     graph.rewrite(concatenation.nest)
     ties.keep(graph)

@@ -10,7 +10,7 @@ from pano_kernels.inference.graph import (
     Node,
     Value,
     arguments,
-    is_float32_on_cpu,
+    has_kernel,
     is_sole,
     match,
     match_sole,
@@ -77,7 +77,9 @@ def recognize(graph: Graph, node: Node) -> Value | None:
     def transposed(x: Value) -> Value:
         return graph.call(aten.transpose.int, x, -2, -1)
 
-    if not (match(node, *_MATMULS) and is_float32_on_cpu(node) and len(shape(node)) in (3, 4)):
+    if not (
+        match(node, *_MATMULS) and has_kernel(fused.attention, node) and len(shape(node)) in (3, 4)
+    ):
         return None
     weights, value = arguments(node).values()
     if by_channel := _is_transpose(value) and is_sole(value):  # V Aᵀ, as DANet has it
@@ -99,7 +101,7 @@ def recognize(graph: Graph, node: Node) -> Value | None:
 
 
 def select(graph: Graph, node: Node) -> Value | None:
-    if not ((given := match(node, _SDPA)) and is_float32_on_cpu(node)):
+    if not ((given := match(node, _SDPA)) and has_kernel(fused.attention, node)):
         return None
     operands = [given[name] for name in ("query", "key", "value")]
     if isinstance(bias := given["attn_mask"], Tensor):

@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from torch import Tensor
-
 from pano_kernels.inference.graph import Graph, Node, Value, is_sole, match, match_sole, shape
 from pano_kernels.inference.passes.epilogue import steps
+from pano_kernels.inference.passes.prologue import behind_norm
 from pano_kernels.inference.shapes import layer_of
 from pano_kernels.ops import fused
 
@@ -21,14 +20,6 @@ def _layer(value: Value, kind: str, inner: bool = True) -> dict[str, Any]:
     if not conv or not getattr(layer := layer_of(value), f"is_{kind}") or layer.has_prologue:
         return {}
     return conv if not inner or (is_sole(value) and steps(conv) in ([], ["activation"])) else {}
-
-
-def _scaled_columns(weight: Tensor, gains: Tensor) -> Tensor:
-    return weight * gains[:, None, None]
-
-
-def _shifted_bias(weight: Tensor, bias: Tensor | None, shifts: Tensor) -> Tensor:
-    return weight.flatten(1) @ shifts + (0 if bias is None else bias)
 
 
 def _fused(graph: Graph, node: Node, **layers: dict[str, Any]) -> Value | None:
@@ -53,12 +44,8 @@ def _fused(graph: Graph, node: Node, **layers: dict[str, Any]) -> Value | None:
             named |= {part: each[part] for part in ("stride", "padding", "dilation")}
     norm = match_sole(first["input"], fused.layer_norm)
     if first_name == "expand" and norm and not steps(norm):
-        named |= {
-            "input": norm["input"],
-            "epsilon": norm["epsilon"],
-            "expand": graph.call(_scaled_columns, first["weight"], norm["weight"]),
-            "expand_bias": graph.call(_shifted_bias, first["weight"], first["bias"], norm["bias"]),
-        }
+        named |= behind_norm(graph, first, norm)
+        named["expand"], named["expand_bias"] = named.pop("weight"), named.pop("bias")
     return graph.call(fused.inverted_residual, **named)
 
 

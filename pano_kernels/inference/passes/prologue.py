@@ -1,6 +1,10 @@
 """What a kernel does to its input as it reads it: padding, gates, norms and activations."""
 
-from pano_kernels.inference.graph import Graph, Node, Value, match, match_sole, shape
+from typing import Any
+
+from torch import Tensor
+
+from pano_kernels.inference.graph import Graph, Node, Value, device_of, match, match_sole, shape
 from pano_kernels.inference.operators import aten
 from pano_kernels.inference.passes.epilogue import steps
 from pano_kernels.inference.shapes import layer_of
@@ -58,6 +62,39 @@ def _average(graph: Graph, node: Node) -> Value | None:
     ):
         return None
     return graph.changed(node, **{name: affine[name] for name in ("input", "scale", "shift")})
+
+
+def _scaled_columns(weight: Tensor, gains: Tensor) -> Tensor:
+    return weight * gains[:, None, None]
+
+
+def _shifted_bias(weight: Tensor, bias: Tensor | None, shifts: Tensor) -> Tensor:
+    return weight.flatten(1) @ shifts + (0 if bias is None else bias)
+
+
+def behind_norm(graph: Graph, conv: dict[str, Any], norm: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a pointwise convolution that takes a LayerNorm's weights into its own."""
+    return {
+        "input": norm["input"],
+        "epsilon": norm["epsilon"],
+        "weight": graph.call(_scaled_columns, conv["weight"], norm["weight"]),
+        "bias": graph.call(_shifted_bias, conv["weight"], conv["bias"], norm["bias"]),
+    }
+
+
+def layer_norm(graph: Graph, node: Node) -> Value | None:
+    """On a GPU, where it saves a launch, if only pointwise convolutions read it."""
+    x: Value = match(node, fused.conv2d).get("input")
+
+    def takes_it(user: Node) -> bool:
+        if match(user, fused.conv2d).get("input") is not x or user.kwargs["residual"] is x:
+            return False
+        return layer_of(user).is_pointwise and not layer_of(user).has_prologue
+
+    norm = match(x, fused.layer_norm)
+    if not norm or steps(norm) or device_of(node).type == "cpu" or not all(map(takes_it, x.users)):
+        return None
+    return graph.changed(node, **behind_norm(graph, node.kwargs, norm))
 
 
 RULES = _padding, _pointwise, _average

@@ -11,8 +11,11 @@ from pano_kernels.inference.graph import (
     Graph,
     Node,
     Value,
+    device_of,
+    dtype_of,
     has_constant,
-    is_float32_on_cpu,
+    has_kernel,
+    is_sole,
     match,
     shape,
 )
@@ -22,9 +25,15 @@ from pano_kernels.inference.passes.patterns import pair
 from pano_kernels.ops import fused
 from pano_kernels.ops._core.registration import Op
 from pano_kernels.ops.attention.functional import position_op
+from pano_kernels.ops.fused.definition import FusedOp, has_epilogue
 
 Arguments = dict[str, Any]
 _NOT_A_MAP = "no operand is a feature map from a kernel"
+
+
+def _no_kernel(node: Node) -> str:
+    dtype = str(dtype_of(node)).removeprefix("torch.")
+    return f"no kernel takes it in {dtype} on {device_of(node)}"
 
 
 def _convolution(graph: Graph, node: Node, given: Arguments) -> Value:
@@ -32,11 +41,14 @@ def _convolution(graph: Graph, node: Node, given: Arguments) -> Value:
     shared |= {name: pair(given[name]) for name in ("stride", "dilation")}
     padding, bf16 = pair(given["padding"]), graph.options.bf16
     if given["transposed"]:
+        if not has_kernel(fused.conv_transpose2d, node):
+            return _no_kernel(node)
         extra = pair(given["output_padding"])
         return graph.call(
             fused.conv_transpose2d, **shared, padding=padding, output_padding=extra, bf16=bf16
         )
-    return graph.call(fused.conv2d, **shared, padding=padding * 2, bf16=bf16)
+    on_cpu = device_of(node).type == "cpu"
+    return graph.call(fused.conv2d, **shared, padding=padding * 2, bf16=bf16, winograd=on_cpu)
 
 
 def _is_map(value: Value) -> bool:
@@ -50,8 +62,8 @@ def _is_map(value: Value) -> bool:
     )
 
 
-def _as_operand(value: Value) -> Tensor:
-    value = torch.as_tensor(value, dtype=torch.float32)
+def _as_operand(value: Value, device: torch.device) -> Tensor:
+    value = torch.as_tensor(value, dtype=torch.float32, device=device)
     return value[(None,) * (4 - value.dim())].contiguous(memory_format=torch.channels_last)
 
 
@@ -63,21 +75,21 @@ def _affine(graph: Graph, node: Node, given: Arguments) -> Value:
     operands = {}
     for name, value in (("scale", affine.scale), ("shift", affine.shift)):
         if isinstance(value, Node):
-            if not is_float32_on_cpu(value):
+            if (dtype_of(value), device_of(value)) != (dtype_of(node), device_of(node)):
                 return "its operands differ in type"
             sizes = [*[1] * (4 - len(shape(value))), *shape(value)]
             operands[name] = (
                 value if len(shape(value)) == 4 else graph.call(aten.reshape.default, value, sizes)
             )
         elif value is not None:
-            operands[name] = graph.call(_as_operand, value)
-    if shape(operands.get("shift")) == shape(node):
+            operands[name] = graph.call(_as_operand, value, device_of(node))
+    if shape(shift := operands.get("shift")) == shape(node) and dtype_of(shift) == dtype_of(node):
         operands["residual"] = operands.pop("shift")
     return graph.call(fused.affine, affine.input, **operands)
 
 
-def _parameters(values: list[Value]) -> Tensor:
-    return torch.cat([torch.as_tensor(each, dtype=torch.float32).flatten() for each in values])
+def _parameters(values: list[Value], device: torch.device) -> Tensor:
+    return torch.cat([torch.as_tensor(x, dtype=torch.float32).flatten() for x in values]).to(device)
 
 
 def _activation(graph: Graph, node: Node, given: Arguments) -> Value:
@@ -93,7 +105,7 @@ def _activation(graph: Graph, node: Node, given: Arguments) -> Value:
     ]
     if name == "clamp" and not values[0] <= values[1]:
         return "its bounds are out of order"
-    parameters = graph.call(_parameters, values) if values else None
+    parameters = graph.call(_parameters, values, device_of(node)) if values else None
     return graph.call(fused.affine, given["input"], activation=name, parameters=parameters)
 
 
@@ -161,26 +173,39 @@ def _position_attention(graph: Graph, node: Node, given: Arguments) -> Value:
 
 
 def _deform_layer(graph: Graph, node: Node, given: Arguments) -> Value:
-    return (
-        None
-        if given["bf16"] == graph.options.bf16
-        else graph.changed(node, bf16=graph.options.bf16)
-    )
+    wanted = {"bf16": graph.options.bf16, "keeps_format": device_of(node).type == "cpu"}
+    is_set = all(given[name] == value for name, value in wanted.items())
+    return None if is_set else graph.changed(node, **wanted)
 
 
-# Each gives a new node, or the reason for none.
-_SELECTORS: dict[Any, Callable[[Graph, Node, Arguments], Value]] = {
-    aten.convolution.default: _convolution,
-    **dict.fromkeys((aten.batch_norm.default, *patterns.ARITHMETIC), _affine),
-    **dict.fromkeys(patterns.ACTIVATIONS, _activation),
-    **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), _pool),
-    aten.adaptive_avg_pool2d.default: _adaptive_pool,
-    aten.mean.dim: _mean,
-    **dict.fromkeys(patterns.RESIZES, _resize),
-    **dict.fromkeys((aten.group_norm.default, aten.instance_norm.default), _group_norm),
-    position_op: _position_attention,
-    fused.deform_layer: _deform_layer,
+# The op that each needs, and what gives a new node, or the reason for none.
+_SELECTORS: dict[Any, tuple[FusedOp, Callable[[Graph, Node, Arguments], Value]]] = {
+    aten.convolution.default: (fused.conv2d, _convolution),
+    **dict.fromkeys((aten.batch_norm.default, *patterns.ARITHMETIC), (fused.affine, _affine)),
+    **dict.fromkeys(patterns.ACTIVATIONS, (fused.affine, _activation)),
+    **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), (fused.pool2d, _pool)),
+    aten.adaptive_avg_pool2d.default: (fused.pool2d, _adaptive_pool),
+    aten.mean.dim: (fused.global_average, _mean),
+    **dict.fromkeys(patterns.RESIZES, (fused.resize, _resize)),
+    **dict.fromkeys(
+        (aten.group_norm.default, aten.instance_norm.default),
+        (fused.group_norm_affine, _group_norm),
+    ),
+    position_op: (fused.attention, _position_attention),
+    fused.deform_layer: (fused.deform_layer, _deform_layer),
 }
+
+
+def _follows_a_kernel(node: Node) -> bool:
+    """Then it may join that one's epilogue, though it has no kernel of its own."""
+
+    def ends_a_kernel(x: Node) -> bool:
+        is_chained = x.target is fused.affine and any(map(ends_a_kernel, x.all_input_nodes))
+        return (
+            is_sole(x) and has_epilogue(x.target) and (x.target is not fused.affine or is_chained)
+        )
+
+    return any(map(ends_a_kernel, node.all_input_nodes))
 
 
 def _declined(node: Node) -> str | None:
@@ -191,8 +216,11 @@ def _declined(node: Node) -> str | None:
             if isinstance(node.target, Op) or is_view(node.target)
             else "no kernel has this operator"
         )
-    if not (is_float32_on_cpu(node) and is_float32_on_cpu(x)):
-        return "it is not float32 on a CPU"
+    op = _SELECTORS[node.target][0]
+    if not (has_kernel(op, node) or (op is fused.affine and _follows_a_kernel(node))):
+        return _no_kernel(node)
+    if (dtype_of(x), device_of(x)) != (dtype_of(node), device_of(node)):
+        return "its operands differ in type"
     if not has_constant(node.kwargs, "weight", "bias"):
         return "its weights depend on the input"
     is_map = len(shape(x if node.target is aten.mean.dim else node)) == 4
@@ -204,7 +232,7 @@ def _declined(node: Node) -> str | None:
 def select(graph: Graph, node: Node) -> Value | None:
     result = _declined(node)
     if result is None and node.target in _SELECTORS:
-        result = _SELECTORS[node.target](graph, node, node.kwargs)
+        result = _SELECTORS[node.target][1](graph, node, node.kwargs)
     if isinstance(result, str):
         node.meta.setdefault("declined", result)
         return None

@@ -16,7 +16,9 @@ from pano_kernels.inference.graph import (
     Value,
     arguments,
     has_constant,
-    is_float32_on_cpu,
+    device_of,
+    dtype_of,
+    has_kernel,
     match,
     shape,
 )
@@ -88,7 +90,7 @@ def _cancel_views(graph: Graph, node: Node) -> Value | None:
 
 def _applies(node: Node) -> bool:
     return (
-        is_float32_on_cpu(node)
+        has_kernel(fused.conv2d, node)
         and 0 not in shape(node)
         and has_constant(node.kwargs, "weight", "bias")
     )
@@ -106,14 +108,14 @@ def _linear(graph: Graph, node: Node) -> Value | None:
     return as_tokens(graph, x, shape(node))
 
 
-def _filled(value: float, channels: int) -> Tensor:
-    return torch.full([channels], value, dtype=torch.float32)
+def _filled(value: float, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full([channels], value, dtype=dtype, device=device)
 
 
 def weight_and_bias(graph: Graph, norm: Node, channels: int) -> dict[str, Tensor]:
     """A norm's, where it may have none."""
     return {
-        name: graph.call(_filled, default, channels)
+        name: graph.call(_filled, default, channels, dtype_of(norm), device_of(norm))
         if arguments(norm)[name] is None
         else arguments(norm)[name]
         for name, default in (("weight", 1), ("bias", 0))
@@ -125,6 +127,8 @@ def _layer_norm(graph: Graph, node: Node) -> Value | None:
     if not (given and _applies(node) and len(given["normalized_shape"]) == 1):
         return None
     weights = weight_and_bias(graph, node, shape(node)[-1])
+    if {dtype_of(each) for each in weights.values()} != {dtype_of(node)}:
+        return None
     x = graph.call(fused.layer_norm, as_map(graph, given["input"]), **weights, epsilon=given["eps"])
     return as_tokens(graph, x, shape(node))
 

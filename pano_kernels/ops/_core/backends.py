@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ class BackendError(RuntimeError):
 class _Request(threading.local):
     def __init__(self) -> None:
         self.backend = AUTO
-        self.lowering = self.tracing = False
+        self.lowering = self.tracing = self.portable = False
 
 
 _request = _Request()
@@ -88,6 +89,27 @@ def is_tracing() -> bool:
     return _request.tracing
 
 
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """Runs what stands in for the kernels where none can run: plain PyTorch, in little memory."""
+    previous, _request.portable = _request.portable, True
+    try:
+        with use_backend("reference"):
+            yield
+    finally:
+        _request.portable = previous
+
+
+def is_portable() -> bool:
+    return _request.portable
+
+
+def float32_precisions() -> tuple[str, str]:
+    """torch's switches for a GPU's matmuls and convolutions. By default, the second is "tf32"."""
+    get: Any = torch._C._get_fp32_precision_getter
+    return get("cuda", "matmul"), get("cuda", "conv")
+
+
 def triton_is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -138,6 +160,12 @@ def backend_status(
     return {name: _refusal(name, torch.device(device), dtype) for name in BACKENDS}
 
 
+def automatic(offered: tuple[str, ...], device: torch.device, dtype: torch.dtype) -> str | None:
+    """The first of these backends that takes such tensors."""
+    candidates = (each for each in _AUTOMATIC_ORDER.get(device.type, ()) if each in offered)
+    return next((each for each in candidates if not _refusal(each, device, dtype)), None)
+
+
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -160,9 +188,8 @@ def choose(
         return "reference"
     if not native.is_built():
         raise BackendError(f"{op}: {native.UNBUILT}")
-    for candidate in candidates:
-        if not _refusal(candidate, device, dtype):
-            return candidate
+    if found := automatic(offered, device, dtype):
+        return found
     # The last choice's reason is the same for every op, so this is said once.
     reason = _refusal(candidates[-1], device, dtype)
     _warn_once(

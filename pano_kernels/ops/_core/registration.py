@@ -20,7 +20,7 @@ Operands = Sequence[Tensor | None]
 Gemm = tuple[int, Sequence[int], Sequence[int]]
 
 
-def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     if tensor.is_cuda and tensor.get_device() != torch._C._cuda_getDevice():
         return torch.cuda.device(tensor.device)
     return contextlib.nullcontext()
@@ -91,7 +91,7 @@ class Op:
         self._reference = reference
         self.allocate = allocate
         self._kernels = kernels
-        self._offered = tuple(kernels)
+        self.offered = tuple(kernels)
         self._operand_count = operands.count(",") + 1
         self._listed = operands.startswith("Tensor[]")
         self._unordered = unordered
@@ -131,7 +131,10 @@ class Op:
     def __call__(self, *arguments: Any) -> Tensor:
         backend = backends.requested()
         first = self._first(arguments)
-        if backend == "reference" or (backend == backends.AUTO and _needs_reference(first)):
+        stands_in = backend == "reference" and backend in self.offered and backends.is_portable()
+        if (backend == "reference" and not stands_in) or (
+            backend == backends.AUTO and _needs_reference(first)
+        ):
             return self._checked_reference(*arguments)
         results = self.forward_op(*arguments, backend)
         return results[0] if self._extras else results
@@ -163,7 +166,7 @@ class Op:
     def _choose(self, backend: str, first: Tensor) -> str:
         # Integers pass only the checks of ops whose kernels take them.
         dtype = first.dtype if first.is_floating_point() else torch.float32
-        return backends.choose(self.name, self._offered, backend, first.device, dtype)
+        return backends.choose(self.name, self.offered, backend, first.device, dtype)
 
     def _has_backward_kernel(self, backend: str, first: Tensor) -> bool:
         chosen = self._choose(backend, first)
@@ -189,7 +192,7 @@ class Op:
         first = self._first(inputs)
         kernels = self._kernels.get(self._choose(backend, first))
         if kernels and first.numel():
-            with _on_device_of(first):
+            with on_device_of(first):
                 resolve(kernels).forward(*results, *inputs)
         elif first.numel():
             results[0].copy_(self._reference(*inputs))
@@ -215,7 +218,7 @@ class Op:
         if not first.numel():
             return [result.zero_() for result in results]
         kernels = resolve(self._kernels[self._choose(backend, first)])
-        with _on_device_of(grad_output):
+        with on_device_of(grad_output):
             kernels.backward(_spread(results, wanted), grad_output, *kept, *inputs)
         return results
 

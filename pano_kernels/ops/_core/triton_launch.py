@@ -1,19 +1,23 @@
 """Launching Triton kernels: tuned once per layer, then called without Triton's dispatch."""
 
+import concurrent.futures
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pano_kernels.ops._core import backends
 
-_INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
+INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
 _MAX_CACHED_LAUNCHES = 8192
+_compiling = threading.local()
 _launch_cache: dict[Hashable, tuple[Callable[..., None], tuple[int, ...]]] = {}
 
 
@@ -31,7 +35,7 @@ def mma(left, right, acc, TF32: tl.constexpr):
 
     Unless TF32 is allowed, float32 operands use 3xTF32, which keeps float32's accuracy.
     """
-    if _INTERPRETED:  # whose bfloat16 dot is wrong
+    if INTERPRETED:  # whose bfloat16 dot is wrong
         left, right = left.to(tl.float32), right.to(tl.float32)
     if left.dtype == tl.float32 and not TF32:
         acc = tl.dot(left, right, acc, input_precision="tf32x3")
@@ -42,7 +46,7 @@ def mma(left, right, acc, TF32: tl.constexpr):
 
 @triton.jit
 def _asm_mov(values, PURE: tl.constexpr):
-    if not _INTERPRETED:
+    if not INTERPRETED:
         bits: tl.constexpr = values.dtype.primitive_bitwidth
         if bits == 64:
             values = tl.inline_asm_elementwise(
@@ -74,21 +78,39 @@ def promote_index(index, LAYER: tl.constexpr):
     return index
 
 
+@triton.constexpr_function
+def is_ragged(size, block):
+    """Whether the last block needs a mask."""
+    return size % block != 0
+
+
+@triton.jit
+def await_inputs(LAYER: tl.constexpr):
+    """Comes before any memory access of a kernel that may start while the one before it ends."""
+    if LAYER.pdl:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def mma_size(size: int) -> int:
     """The smallest MMA tile dimension that holds `size`."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, next_power_of_2(size))
 
 
 def strides(*tensors: Tensor | None) -> list[tuple[int, ...] | None]:
     return [None if each is None else each.stride() for each in tensors]
 
 
-def allows_tf32(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def allows_tf32(dtype: torch.dtype, convolution: bool = False) -> bool:
+    return dtype == torch.float32 and backends.float32_precisions()[convolution] == "tf32"
 
 
 def needs_int64_indices(*tensors: Tensor | None) -> bool:
@@ -97,6 +119,14 @@ def needs_int64_indices(*tensors: Tensor | None) -> bool:
         sum(size * stride for size, stride in zip(each.shape[1:], each.stride()[1:])) >= 2**31
         for each in tensors
         if each is not None and each.untyped_storage().nbytes() >= 2**30
+    )
+
+
+def spans_int64(*tensors: Tensor | None) -> bool:
+    """Whether an address within a whole tensor, or a tile's overhang, can pass 32 bits."""
+    return any(
+        each is not None and each.untyped_storage().nbytes() >= 2**30 * each.element_size()
+        for each in tensors
     )
 
 
@@ -113,8 +143,38 @@ def has_large_smem(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
+@functools.cache
+def has_pdl(device: torch.device) -> bool:
+    """Programmatic dependent launch, which hides a kernel's start behind the one before it."""
+    on_gpu = device.type == "cuda" and not INTERPRETED.value
+    return on_gpu and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def own_tile(layer: Any) -> list[Config]:
+    """The `candidates` of a kernel whose tile is chosen by rule, and never timed."""
+    return [layer.tile]
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """In the block, this thread's kernels do not run, but compile side by side."""
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),  # The launch raises them again.
+    ):
+        _compiling.active = True
+        try:
+            yield
+        finally:
+            _compiling.active = False
+
+
 def forget_launches() -> None:
     _launch_cache.clear()
+
+
+def launch_options(layer: Hashable) -> dict[str, bool]:
+    return {"launch_pdl": True} if getattr(layer, "pdl", False) else {}
 
 
 def _time(run: Callable[[], None], quantiles: Sequence[float]) -> Any:
@@ -163,9 +223,14 @@ class Kernel:
         configs = tuple(self.configs(layer))
         if device is None or capturing or deterministic:
             configs = configs[:1]
+        if getattr(_compiling, "active", False):
+            for config in configs if not INTERPRETED.value else ():
+                options = self.as_triton(config).all_kwargs() | launch_options(layer)
+                self.function.warmup(*tensors, *scalars, layer, grid=(1,), **options)
+            return
         with self._lock:
             compiled, constants = self._tune_and_run(tensors, scalars, layer, configs)
-        if device is not None and not capturing and not _INTERPRETED.value:
+        if device is not None and not capturing and not INTERPRETED.value:
             if len(_launch_cache) >= _MAX_CACHED_LAUNCHES:
                 forget_launches()
             grid = (self._programs(layer, scalars, *constants), 1, 1)
@@ -202,5 +267,5 @@ class Kernel:
         def grid(values: dict[str, Any]) -> tuple[int]:
             return (self._programs(layer, scalars, *constants(values)),)
 
-        compiled = tuner[grid](*tensors, *scalars, layer)
+        compiled = tuner[grid](*tensors, *scalars, layer, **launch_options(layer))
         return compiled, constants(tuner.best_config.kwargs)

@@ -6,25 +6,27 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pano_kernels.ops._core import triton_launch
+from pano_kernels.ops._core import tensors, triton_launch
+from pano_kernels.ops._core.triton_copy import copy_channels
 from pano_kernels.ops._core.triton_launch import cdiv, strides
 from pano_kernels.ops.attention import gram_attention, triton_tuning
 from pano_kernels.ops.attention.triton_tuning import AttentionLayer, GemmLayer
 
 _LARGE_TILE = 128
 _MIN_PIXELS_PER_SPLIT = 128
+_MIN_PIXELS_TO_REPACK = 512
 
 
-def _traits(*tensors: Tensor) -> tuple[bool, bool, bool, bool, bool]:
+def _traits(*operands: Tensor) -> tuple[bool, bool, bool, bool, bool]:
     """(planar, half, tf32, int64_indices, large_smem)."""
-    dtype, planar = tensors[0].dtype, tensors[0].stride(2) == 1
-    int64_indices = triton_launch.needs_int64_indices(*tensors)
+    dtype, planar = operands[0].dtype, operands[0].stride(2) == 1
+    int64_indices = triton_launch.needs_int64_indices(*operands)
     return (
         planar,
         dtype != torch.float32,
         triton_launch.allows_tf32(dtype),
         int64_indices,
-        triton_launch.has_large_smem(tensors[0].device),
+        triton_launch.has_large_smem(operands[0].device),
     )
 
 
@@ -51,21 +53,39 @@ def _split_k_output(result: Tensor, splits: int) -> Iterator[Tensor]:
         result.copy_(workspace.unflatten(0, (splits, -1)).sum(0))
 
 
+def _key_splits(layer: AttentionLayer, batch_heads: int, queries: int, keys: Tensor) -> int:
+    """Only wide values are worth it, since narrow ones have small tiles to fill the GPU with."""
+    programs = batch_heads * cdiv(queries, _LARGE_TILE) * cdiv(layer.channels, 2 * _LARGE_TILE)
+    wanted = triton_launch.sm_count(keys.device) // programs if layer.channels > _LARGE_TILE else 1
+    return max(1, min(wanted, keys.shape[2] // (4 * _MIN_PIXELS_PER_SPLIT)))
+
+
 def _attend(
-    output: Tensor, outer: Tensor, inner: Tensor, values: Tensor, logsumexp: Tensor,
-    layer: AttentionLayer, scale: float,
+    output: Tensor, outer: Tensor, inner: Tensor, values: Tensor, logsumexp: Tensor | None,
+    layer: AttentionLayer, scale: float, splits: int, bias: Tensor | None = None,
 ) -> None:  # fmt: skip
     batch_heads, outer_len = len(outer) * layer.heads, outer.shape[2]
     programs = batch_heads * cdiv(outer_len, _LARGE_TILE) * cdiv(layer.channels, _LARGE_TILE)
-    splits = 1 if layer.outer_queries else _split_count(programs, inner)
     small = programs * splits < 4 * triton_launch.sm_count(outer.device)
-    sizes = batch_heads, splits, outer_len, inner.shape[2]
-    with _split_k_output(output, splits) as target:
-        triton_tuning.attend(
-            (outer, inner, values, target, logsumexp),
-            (*strides(outer, inner, values, target), scale, *sizes),
-            layer._replace(small=small),
-        )
+    pdl = triton_launch.has_pdl(outer.device)
+    triton_tuning.attend(
+        (outer, inner, values, output, logsumexp, bias),
+        (
+            *strides(outer, inner, values, output, bias),
+            *(scale, batch_heads, splits, outer_len, inner.shape[2]),
+        ),
+        AttentionLayer(*layer[:-3], small, scale > 0 and bias is None, pdl),
+    )
+
+
+def _for_wide_loads(x: Tensor) -> Tensor:
+    """Planes of an odd size start off a vector's boundary, so they are repacked once."""
+    pixels = x.shape[2] * x.shape[3]
+    if x.stride(1) != 1 and pixels % 16 and pixels >= _MIN_PIXELS_TO_REPACK:
+        packed = torch.empty_like(x, memory_format=torch.channels_last)
+        copy_channels(packed, tensors.dense(x), 1)
+        x = packed
+    return x.flatten(2)
 
 
 def _score_gradients(
@@ -98,12 +118,23 @@ def _heads(heads: int, query: Tensor, value: Tensor, *others: Tensor) -> Attenti
 
 class _Position:
     def forward(
-        self, output: Tensor, logsumexp: Tensor, query: Tensor, key: Tensor, value: Tensor,
-        heads: int, scale: float,
+        self, output: Tensor, logsumexp: Tensor | None, query: Tensor, key: Tensor, value: Tensor,
+        heads: int, scale: float, bias: Tensor | None = None,
     ) -> None:  # fmt: skip
-        output, query, key, value = (each.flatten(2) for each in (output, query, key, value))
-        _attend(
-            output, query, key, value, logsumexp, _heads(heads, query, value, key, output), scale
+        output, query = output.flatten(2), query.flatten(2)
+        key, value = _for_wide_loads(key), _for_wide_loads(value)
+        layer, (batch, _, queries) = _heads(heads, query, value, key, output), query.shape
+        bias = None if bias is None else bias.expand(batch, heads, -1, -1)
+        if (splits := _key_splits(layer, batch * heads, queries, key)) == 1:
+            _attend(output, query, key, value, logsumexp, layer, scale, 1, bias)
+            return
+        partials = _empty_partials(output, splits)
+        totals = partials.new_empty(splits * batch * heads * queries)
+        _attend(partials, query, key, value, totals, layer, scale, splits, bias)
+        triton_tuning.merge(
+            (partials, totals, output, logsumexp),
+            (*strides(partials, output), splits, batch * heads, queries),
+            layer._replace(pdl=triton_launch.has_pdl(query.device)),
         )
 
     def backward(
@@ -113,13 +144,15 @@ class _Position:
         grad_query, grad_key, grad_value = (
             each if each is None else each.flatten(2) for each in gradients
         )
-        grad_output, output, query, key, value = (
-            each.flatten(2) for each in (grad_output, output, query, key, value)
-        )
+        grad_output, query, key, value = map(_for_wide_loads, (grad_output, query, key, value))
+        output = output.flatten(2)
         by_queries = _heads(heads, query, value, key, output, grad_output)
         by_keys = by_queries._replace(outer_queries=False)
         if grad_value is not None:
-            _attend(grad_value, key, query, grad_output, logsumexp, by_keys, scale)
+            blocks = cdiv(key.shape[2], _LARGE_TILE) * cdiv(by_keys.channels, _LARGE_TILE)
+            splits = _split_count(len(key) * heads * blocks, query)
+            with _split_k_output(grad_value, splits) as target:
+                _attend(target, key, query, grad_output, logsumexp, by_keys, scale, splits)
         if grad_query is None and grad_key is None:
             return
         delta = torch.empty_like(logsumexp)
@@ -157,13 +190,13 @@ def _mix(
     through: Tensor | None = None,
     bounded: bool = False,
 ) -> None:
-    tensors = [output.flatten(2)]
+    given = [output.flatten(2)]
     for matrix, x in terms:
-        tensors += [(matrix.to(x.dtype) if bounded else matrix).mT, x.flatten(2)]
-    batch, rows, pixels = tensors[0].shape
-    layer = GemmLayer(rows, tensors[2].shape[1], normalise, False, *_traits(*tensors))
-    absent = [None] * (5 - len(tensors))
-    operands = *tensors, *absent, None if through is None else through.flatten(2)
+        given += [(matrix.to(x.dtype) if bounded else matrix).mT, x.flatten(2)]
+    batch, rows, pixels = given[0].shape
+    layer = GemmLayer(rows, given[2].shape[1], normalise, False, *_traits(*given))
+    absent = [None] * (5 - len(given))
+    operands = *given, *absent, None if through is None else through.flatten(2)
     triton_tuning.mix(operands, (*strides(*operands), batch, pixels), layer)
 
 

@@ -25,10 +25,18 @@ def load_tile(
     x, strides, first_pixel, pixels, first_channel,
     CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYER: tl.constexpr,
 ):  # fmt: skip
+    """`pixels` is None where all the rows exist."""
     pointers, valid = tile_pointers(
-        x, strides, first_pixel, pixels, first_channel, CHANNELS, ROWS, COLUMNS, LAYER
-    )
-    return tl.load(pointers, valid, other=0.0)
+        x, strides, first_pixel, 0 if pixels is None else pixels, first_channel, CHANNELS, ROWS,
+        COLUMNS, LAYER,
+    )  # fmt: skip
+    if pixels is not None:
+        return tl.load(pointers, valid, other=0.0)
+    elif CHANNELS // COLUMNS * COLUMNS != CHANNELS:
+        exists = first_channel + tl.arange(0, COLUMNS) < CHANNELS
+        return tl.load(pointers, exists[None, :], other=0.0)
+    else:
+        return tl.load(pointers)
 
 
 @triton.jit

@@ -20,6 +20,8 @@ class AttentionLayer(NamedTuple):
     int64_indices: bool
     large_smem: bool
     small: bool  # too few pixels to fill the GPU with large tiles
+    late_scale: bool = False  # It is positive, so it can join the exponential's FMA.
+    pdl: bool = False
 
 
 class GemmLayer(NamedTuple):
@@ -52,8 +54,10 @@ class GemmTile(NamedTuple):
     stages: int
 
 
-def fit_attention_tiles(layer: AttentionLayer, tiles: Iterable[AttentionTile]) -> list[Config]:
-    depth, channels = min(64, mma_size(layer.depth)), mma_size(layer.channels)
+def fit_attention_tiles(
+    layer: AttentionLayer, tiles: Iterable[AttentionTile], deepest: int = 64
+) -> list[Config]:
+    depth, channels = min(deepest, mma_size(layer.depth)), mma_size(layer.channels)
     configs = (
         Config((s.outer, s.step, depth, min(s.width, channels)), s.warps, s.stages) for s in tiles
     )
@@ -79,7 +83,7 @@ def _attend_tiles(layer: AttentionLayer) -> list[Config]:
     else:
         tiles = [AttentionTile(64, 32, 128, 4, 1)]
         tiles += [AttentionTile(128 if layer.large_smem else 64, 32, 128, 8, 2)]
-    return fit_attention_tiles(layer, tiles)
+    return fit_attention_tiles(layer, tiles, 128 if layer.half and layer.channels <= 128 else 64)
 
 
 def _score_tiles(layer: AttentionLayer) -> list[Config]:
@@ -127,6 +131,10 @@ def _mean_programs(layer: AttentionLayer, scalars: tuple[Any, ...], outer: int, 
     return int(scalars[-2] * cdiv(scalars[-1], outer))
 
 
+def _merge_programs(layer: AttentionLayer, scalars: tuple[Any, ...], outer: int, width: int) -> int:
+    return _mean_programs(layer, scalars, outer, width) * cdiv(layer.channels, width)
+
+
 def _gram_programs(layer: GemmLayer, scalars: tuple[Any, ...], *constants: int) -> int:
     (batch, splits, _), (_, rows, columns) = scalars[-3:], constants
     return int(batch * splits * cdiv(layer.rows, rows) * cdiv(layer.columns, columns))
@@ -138,6 +146,7 @@ def _mix_programs(layer: GemmLayer, scalars: tuple[Any, ...], *constants: int) -
 
 
 attend = Kernel(triton_position.attend, _attend_tiles, _attend_programs)
+merge = Kernel(triton_position.merge, _mean_tiles, _merge_programs)
 mean_gradients = Kernel(triton_position.mean_gradients, _mean_tiles, _mean_programs)
 score_gradients = Kernel(
     triton_position.score_gradients, _score_tiles, _score_programs, ["grad_inner"]

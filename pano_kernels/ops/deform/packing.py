@@ -17,9 +17,12 @@ from pano_kernels.ops.deform.geometry import Geometry
 Copy = Callable[[Tensor, Tensor, int], None]
 
 
+def padded_width(channels: int) -> int:
+    return -(-channels // 16) * 16 if channels > 8 else 1 << (channels - 1).bit_length()
+
+
 def padded_segment(g: Geometry) -> int:
-    segment = g.segment
-    return -(-segment // 16) * 16 if segment > 8 else 1 << (segment - 1).bit_length()
+    return padded_width(g.segment)
 
 
 def is_planar(g: Geometry, offset: Tensor) -> bool:

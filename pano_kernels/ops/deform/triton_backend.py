@@ -8,7 +8,10 @@ from torch import Tensor
 
 from pano_kernels.ops._core import triton_launch
 from pano_kernels.ops._core.triton_copy import copy_channels
-from pano_kernels.ops.deform import packing, shared_gradients, triton_tuning
+from pano_kernels.ops._core.triton_affine import split_k
+from pano_kernels.ops._core.triton_epilogue import Epilogue
+from pano_kernels.ops._core.triton_launch import cdiv, has_pdl
+from pano_kernels.ops.deform import packing, shared_gradients, triton_table, triton_tuning
 from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 from pano_kernels.ops.deform.triton_tuning import Layer
 
@@ -84,15 +87,41 @@ def forward(
     window: Sequence[int],
     wrap: bool,
 ) -> None:
-    g = describe(input, offset, weight, window, wrap)
-    layer = _describe_layer(g, input, offset, mask, output)
+    epilogue = Epilogue(output, None if bias is None else bias.contiguous())
+    convolve(describe(input, offset, weight, window, wrap), input, offset, mask, weight, epilogue)
+
+
+def _split_count(layer: Layer, pixels: int, device: torch.device) -> int:
+    """Of the slots, so that a deep layer with few pixels fills the GPU."""
+    wanted = 2 * triton_launch.sm_count(device) // (cdiv(pixels, 64) * cdiv(layer.outputs, 128))
+    return max(each for each in range(1, 10) if layer.slots % each == 0 and each <= max(1, wanted))
+
+
+def convolve(
+    g: Geometry, input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor,
+    epilogue: Epilogue, limit: int | None = None,
+) -> None:  # fmt: skip
+    """With a `limit`, the offsets and the mask are a predictor's, yet to be clamped and gated."""
+    layer = _describe_layer(g, input, offset, mask, epilogue.output)
     packed = packing.pack(input, g, copy_channels, layer.planar)
     matrix = packing.pack(weight, g, copy_channels)
-    triton_tuning.forward(
-        (packed, offset, mask, matrix, None if bias is None else bias.contiguous(), output),
-        (*triton_launch.strides(offset, mask, output), *_sizes(g)),
-        layer,
-    )
+    pixels, table, splits = g.batch * g.out_height * g.out_width, None, 1
+    # For narrower segments, the table would be as large as the samples.
+    if layer.segment >= 64 and layer.segment % 32 == 0 and not layer.int64_indices:
+        words = pixels * g.groups * layer.slots * triton_table.WORDS.value
+        table = input.new_empty(words, dtype=torch.int64)
+        if layer.small and epilogue.output.stride(1) == 1:
+            splits = _split_count(layer, pixels, input.device)
+    with split_k(epilogue, splits) as own:
+        triton_tuning.forward(
+            (packed, offset, mask, matrix, table, *own.tensors),
+            (
+                *triton_launch.strides(offset, mask, own.output),
+                None if limit is None else float(limit),
+                *_sizes(g),
+            ),
+            Layer(*layer[:-4], table is not None, splits, own.steps, has_pdl(input.device)),
+        )
 
 
 def backward(

@@ -8,7 +8,9 @@ DEPTH is its slots times its lanes.
 import triton
 import triton.language as tl
 
-from pano_kernels.ops._core.triton_launch import mma, opaque, promote_index
+from pano_kernels.ops._core.triton_epilogue import apply
+from pano_kernels.ops._core.triton_launch import await_inputs, mma, opaque, promote_index
+from pano_kernels.ops.deform import triton_table
 from pano_kernels.ops.deform.triton_sampling import (
     address,
     as_tile,
@@ -63,46 +65,105 @@ def _output_tile(tensor, strides, pixels, channel, channel_valid):
     return pointers, valid[:, None] & channel_valid[None, :]
 
 
+@triton.jit
+def _fill_table(
+    table, offset, offset_strides, mask, mask_strides, limit, height, width, out_height, out_width,
+    tile, group, first_slot, DTYPE: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    LAYER: tl.constexpr,
+):  # fmt: skip
+    """A program's own entries. Programs that share some write the same values."""
+    count: tl.constexpr = LAYER.slots // LAYER.splits
+    for first in tl.range(0, PIXELS * count, 256, num_stages=1, loop_unroll_factor=3):
+        place = first + tl.arange(0, 256)
+        if LAYER.pixels_inner:
+            pixel, slot = place % PIXELS, first_slot + place // PIXELS
+        else:
+            pixel, slot = place // count, first_slot + place % count
+        pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+        tap, segment, _ = _group_slots(group, slot, LAYER)
+        own = place < PIXELS * count
+        location = locate(
+            offset, offset_strides, mask, mask_strides, height, width,
+            pixels, tap, segment, own, LAYER, limit,
+        )  # fmt: skip
+        entry = triton_table.entries(table, pixels, group, slot, out_height, out_width, LAYER)
+        triton_table.write(entry, pixels[3] & own, location, segment, DTYPE, LAYER)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _weight_tile(
+    weight, channel, first_slot, chunk, DEPTH: tl.constexpr, LANES: tl.constexpr,
+    LAYER: tl.constexpr,
+):  # fmt: skip
+    column, column_valid = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
+    pointers = weight + channel[None, :] * LAYER.row_length + column[:, None]
+    if DEPTH == LANES:
+        return tl.load(pointers)
+    else:
+        return tl.load(pointers, column_valid[:, None], other=0.0)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def forward(
-    input, offset, mask, weight, bias, output,
-    offset_strides, mask_strides, output_strides, batch, height, width, out_height, out_width,
+    input, offset, mask, weight, table, output, bias, residual, parameters, final_parameters,
+    offset_strides, mask_strides, output_strides, limit,
+    batch, height, width, out_height, out_width,
     LAYER: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, LANES: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns a tile of pixels and a block of one group's outputs."""
+    """A program owns a tile of pixels, a block of one group's outputs, and a split of the slots."""
     SLOTS: tl.constexpr = DEPTH // LANES
+    chunks: tl.constexpr = LAYER.segment // LANES
     blocks: tl.constexpr = (LAYER.outputs + OUTPUTS - 1) // OUTPUTS
     program = tl.program_id(0)
     group = program // blocks % LAYER.groups
     channel, channel_valid = _outputs(group, program % blocks * OUTPUTS, OUTPUTS, LAYER)
-    tile = program // (blocks * LAYER.groups)
-    pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)
-    pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+    split = program // (blocks * LAYER.groups) % LAYER.splits
+    tile = program // (blocks * LAYER.groups * LAYER.splits)
     rows = tile_pixels(tile, tl.arange(0, PIXELS), out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+    weight_row = channel
+    if LAYER.outputs % OUTPUTS != 0:
+        weight_row = tl.where(channel_valid, channel, 0)
+    await_inputs(LAYER)
 
     acc = tl.zeros((PIXELS, OUTPUTS), tl.float32)
-    for first_slot in range(0, LAYER.slots, SLOTS):
-        tap, segment, slot_valid = _group_slots(group, first_slot + slot, LAYER)
-        location = locate(
-            offset, offset_strides, mask, mask_strides, height, width,
-            pixels, tap, segment, slot_valid, LAYER,
+    if table is not None:
+        first_slot = split * (LAYER.slots // LAYER.splits)
+        _fill_table(
+            table, offset, offset_strides, mask, mask_strides, limit, height, width, out_height,
+            out_width, tile, group, first_slot, input.dtype.element_ty, PIXELS, TILE_WIDTH, LAYER,
         )  # fmt: skip
-        for chunk in range(LAYER.segment // LANES):
-            column, column_valid = _weight_columns(first_slot, chunk, DEPTH, LANES, LAYER)
-            weights = tl.load(
-                weight + channel[None, :] * LAYER.row_length + column[:, None],
-                channel_valid[None, :] & column_valid[:, None],
-                other=0.0,
+        entry = triton_table.entries(table, rows, group, first_slot, out_height, out_width, LAYER)
+        for step in range(LAYER.slots // LAYER.splits * chunks):
+            slot, chunk = step // chunks, step % chunks
+            weights = _weight_tile(
+                weight, weight_row, first_slot + slot, chunk, DEPTH, LANES, LAYER
             )
-            lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
-            samples = sample(lanes, location, segment, height, width, PIXELS, LAYER)
+            lanes = entry_lanes(input, rows[0], height, width, chunk, LANES, LAYER)
+            samples = triton_table.sample(lanes, entry + slot * triton_table.WORDS, LAYER)
             acc = mma(samples, weights, acc, LAYER.tf32)
+    else:
+        pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)
+        pixels = tile_pixels(tile, pixel, out_height, out_width, LAYER, PIXELS, TILE_WIDTH)
+        for first_slot in range(0, LAYER.slots, SLOTS):
+            tap, segment, slot_valid = _group_slots(group, first_slot + slot, LAYER)
+            location = locate(
+                offset, offset_strides, mask, mask_strides, height, width,
+                pixels, tap, segment, slot_valid, LAYER, limit,
+            )  # fmt: skip
+            for chunk in range(chunks):
+                weights = _weight_tile(weight, weight_row, first_slot, chunk, DEPTH, LANES, LAYER)
+                lanes = entry_lanes(input, pixels[0], height, width, chunk, LANES, LAYER)
+                samples = sample(lanes, location, segment, height, width, PIXELS, LAYER)
+                acc = mma(samples, weights, acc, LAYER.tf32)
 
-    if bias is not None:
-        acc += tl.load(bias + channel, channel_valid, other=0.0).to(tl.float32)[None, :]
-    pointers, valid = _output_tile(output, output_strides, rows, channel, channel_valid)
-    tl.store(pointers, acc, valid)
+    entry, y, x, valid = rows
+    number = (entry * out_height + y) * out_width + x
+    acc = apply(acc, number, valid, channel, bias, residual, parameters, final_parameters, LAYER)
+    stacked = entry + split * batch, y, x, valid
+    pointers, stored = _output_tile(output, output_strides, stacked, channel, channel_valid)
+    tl.store(pointers, acc, stored)
 
 
 @triton.jit

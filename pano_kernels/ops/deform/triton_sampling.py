@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from pano_kernels.ops._core import sampling
-from pano_kernels.ops._core.triton_launch import opaque, promote_index, to_mma_layout
+from pano_kernels.ops._core.triton_epilogue import sigmoid
+from pano_kernels.ops._core.triton_launch import INTERPRETED, opaque, promote_index, to_mma_layout
 
 _FAR = tl.constexpr(sampling.FAR)
 
@@ -108,11 +109,12 @@ def offset_channel(tap, segment, LAYER: tl.constexpr):
 @triton.jit
 def locate(
     offset, offset_strides, mask, mask_strides, height, width, pixels, tap, segment, slot_valid,
-    LAYER: tl.constexpr,
+    LAYER: tl.constexpr, limit=None,
 ):  # fmt: skip
     """Where the slots of a tile sample: (places, inside, fraction_y, fraction_x, mask value).
 
-    `corners`, which are pixel indices, and `inside` hold the four corners, row by row.
+    `corners`, which are pixel indices, and `inside` hold the four corners, row by row. With a
+    `limit`, the offsets and the mask are a predictor's, which are clamped and gated here.
     """
     _, y, x, valid = pixels
     valid &= slot_valid
@@ -123,6 +125,10 @@ def locate(
     if mask is not None:
         scale = tl.load(sample_address(mask, mask_strides, pixels, channel), valid, other=0.0)
         scale = scale.to(tl.float32)
+    if limit is not None:
+        dy = tl.clamp(dy, -limit, limit, tl.PropagateNan.ALL)
+        dx = tl.clamp(dx, -limit, limit, tl.PropagateNan.ALL)
+        scale = 2 * sigmoid(scale)
 
     row = y * LAYER.stride_h - LAYER.padding_h + tap // LAYER.kernel_w * LAYER.dilation_h
     column = x * LAYER.stride_w - LAYER.padding_w + tap % LAYER.kernel_w * LAYER.dilation_w
@@ -166,12 +172,21 @@ def corner_weights(location):
 
 
 @triton.jit
+def blend(acc, values, weights):
+    """acc + values · weights. Half precision stays packed, two lanes to an instruction."""
+    if INTERPRETED:  # which has no bfloat16 arithmetic
+        values = values.to(tl.float32)
+    term = values * weights.to(values.dtype)[:, None]
+    return term if acc is None else acc + term
+
+
+@triton.jit
 def sample(lanes, location, segment, height, width, PIXELS: tl.constexpr, LAYER: tl.constexpr):
     """The masked samples as a [pixels, slots * lanes] matrix of the input's type."""
     corners, inside, weights = location[0], location[1], corner_weights(location)
-    acc = 0.0
+    acc = None
     for each in tl.static_range(4):
         index = element(corners[each], segment, height, width, LAYER.planar, LAYER)
         values = tl.load(lanes + index[:, None], inside[each][:, None], other=0.0)
-        acc += values.to(tl.float32) * weights[each][:, None]
+        acc = blend(acc, values.to(tl.float32) if lanes.shape[1] == 1 else values, weights[each])
     return as_matrix(acc.to(lanes.dtype.element_ty), PIXELS, LAYER)

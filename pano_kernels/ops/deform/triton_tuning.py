@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pano_kernels.ops._core.triton_epilogue import Steps
 from pano_kernels.ops._core.triton_launch import Config, Kernel, cdiv, mma_size
 from pano_kernels.ops.deform import triton_kernels
 
@@ -36,6 +37,11 @@ class Layer(NamedTuple):
     int64_indices: bool
     large_smem: bool
     small: bool  # too few pixels to fill the GPU with large tiles
+    # The forward pass's own:
+    tabled: bool = False
+    splits: int = 1
+    steps: Steps | None = None
+    pdl: bool = False
 
 
 class Tile(NamedTuple):
@@ -53,6 +59,7 @@ def fit(layer: Layer, tiles: Iterable[Tile]) -> list[Config]:
     for tile in tiles:
         depth = min(tile.depth, mma_size(layer.row_length))
         lanes = min(depth, layer.segment & -layer.segment)
+        depth = lanes if layer.tabled else depth
         outputs = min(tile.outputs, mma_size(layer.outputs))
         constants = (tile.pixels, tile.width, depth, lanes, outputs)
         configs.append(Config(constants, tile.warps, tile.stages))
@@ -112,7 +119,8 @@ def _pixel_tiles(scalars: tuple[Any, ...], pixels: int, width: int) -> int:
 
 def _forward_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:
     pixels, width, _, _, outputs = constants
-    return _pixel_tiles(scalars, pixels, width) * layer.groups * cdiv(layer.outputs, outputs)
+    blocks = layer.groups * cdiv(layer.outputs, outputs) * layer.splits
+    return _pixel_tiles(scalars, pixels, width) * blocks
 
 
 def _data_programs(layer: Layer, scalars: tuple[Any, ...], *constants: int) -> int:

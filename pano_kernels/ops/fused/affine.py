@@ -59,4 +59,4 @@ class Affine(WithAffine):
         return [*self.describe_affine(), *super().describe()]
 
 
-affine = FusedOp("affine", Affine)
+affine = FusedOp("affine", Affine, triton="triton_backend:affine")

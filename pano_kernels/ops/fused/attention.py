@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.ops._core import native
-from pano_kernels.ops.attention import cpu_backend, reference
+from pano_kernels.ops.attention import cpu_backend
+from pano_kernels.ops.attention.functional import position_op
 from pano_kernels.ops.fused import packing
 from pano_kernels.ops.fused.definition import (
     FusedOp,
@@ -59,9 +60,7 @@ class Attention(Layer):
             return F.scaled_dot_product_attention(
                 query, key, value, self.bias, scale=self.scale
             ).mT.reshape(self.shape())
-        return reference.position_attention(
-            self.input, self.key, self.value, self.heads, self.scale
-        )
+        return position_op(self.input, self.key, self.value, self.heads, self.scale)
 
     def flops(self) -> int:
         query, value = map(list, (self.input, self.value))
@@ -81,4 +80,4 @@ class Attention(Layer):
         native.run_on_cpu("position_forward", (), sizes, views, native.view(bias), 0)
 
 
-attention = FusedOp("attention", Attention)
+attention = FusedOp("attention", Attention, triton="triton_backend:attention")

@@ -1,9 +1,10 @@
 """A convolution: dense, grouped, depthwise or dilated."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pano_kernels.ops._core import native
@@ -19,6 +20,7 @@ from pano_kernels.ops.fused.definition import (
     window_size,
 )
 from pano_kernels.ops.fused.inverted_residual import TALLEST_DEPTHWISE, InvertedResidual, convolve
+from pano_kernels.ops.fused.norms import LayerNorm, standardized
 from pano_kernels.ops.fused.packing import (
     DIRECT,
     VECTOR,
@@ -38,7 +40,10 @@ def _cells(side: int, dilation: int) -> int:
 
 @dataclass(kw_only=True)
 class Conv2d(WithAffine):
-    """A pointwise one may have a prologue: it reads input_activation(input · scale + shift)."""
+    """A pointwise one may have a prologue: it reads input_activation(input · scale + shift).
+
+    With an `epsilon`, the input first passes a LayerNorm without weights.
+    """
 
     weight: Tensor
     bias: Tensor | None = None
@@ -48,6 +53,7 @@ class Conv2d(WithAffine):
     groups: int = 1
     input_activation: str = ""
     input_parameters: Tensor | None = None
+    epsilon: float = -1.0
     bf16: bool = False  # Rounds the GEMM's operands.
     winograd: bool = True  # Without it, equal patches give equal bits.
 
@@ -73,7 +79,7 @@ class Conv2d(WithAffine):
 
     @property
     def has_prologue(self) -> bool:
-        return self.scale is not None or self.shift is not None
+        return self.scale is not None or self.shift is not None or self.epsilon >= 0
 
     def shape(self) -> Shape:
         batch, channels, *sides = self.check_affine(self.input.shape)
@@ -93,7 +99,8 @@ class Conv2d(WithAffine):
         return batch, outputs, *window_size(sides, kernel, self.stride, self.padding, self.dilation)
 
     def reference(self) -> Tensor:
-        x = ACTIVATIONS[self.input_activation](self.apply_affine(self.input), self.input_parameters)
+        x = self.apply_affine(standardized(self.input, self.epsilon))
+        x = ACTIVATIONS[self.input_activation](x, self.input_parameters)
         return convolve(
             x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
         )
@@ -135,6 +142,12 @@ class Conv2d(WithAffine):
         return min(costs, key=costs.__getitem__)
 
     def launch(self, output: Tensor) -> None:
+        if self.epsilon >= 0:
+            x = native.keep(torch.empty_like(self.input, memory_format=torch.channels_last))
+            ones, zeros = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
+            LayerNorm(input=self.input, weight=ones, bias=zeros, epsilon=self.epsilon).launch(x)
+            replace(self, input=x, epsilon=-1.0).launch(output)
+            return
         if self.is_depthwise or self.has_narrow_groups:
             kept = InvertedResidual.__dataclass_fields__.keys() & vars(self)
             shared = {name: getattr(self, name) for name in kept}
@@ -158,11 +171,11 @@ class Conv2d(WithAffine):
 
     def describe(self) -> list[str]:
         kind = "depthwise" if self.is_depthwise else "grouped" * (self.groups > 1)
-        algorithm = (
-            "" if self.is_depthwise or self.has_narrow_groups else _ALGORITHMS[self.algorithm()]
-        )
+        direct = self.is_depthwise or self.has_narrow_groups
+        algorithm = "" if direct else _ALGORITHMS[self.algorithm()]
         layer = " ".join(filter(None, ["{}×{}".format(*self.weight.shape[2:]), kind, algorithm]))
-        return [*self.describe_affine(), self.input_activation, layer, *super().describe()]
+        prologue = "LayerNorm" * (self.epsilon >= 0), *self.describe_affine(), self.input_activation
+        return [*prologue, layer, *super().describe()]
 
 
 def _as_one_entry(*maps: Tensor | None) -> tuple[Any, ...]:
@@ -176,4 +189,4 @@ def _as_one_entry(*maps: Tensor | None) -> tuple[Any, ...]:
     return tuple(x if x is None else x.transpose(0, 1).flatten(1, 2)[None] for x in maps)
 
 
-conv2d = FusedOp("conv2d", Conv2d)
+conv2d = FusedOp("conv2d", Conv2d, triton="triton_backend:conv2d")

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pano_kernels.ops._core import buffers, native, tensors
+from pano_kernels.ops._core import backends, buffers, native, tensors
 from pano_kernels.ops._core.registration import Gemm, Op, resolve
 from pano_kernels.ops.fused import activations
 from pano_kernels.ops.fused.activations import ACTIVATIONS
@@ -52,7 +52,8 @@ class Layer:
     def result(self) -> Tensor:
         return self.reference()
 
-    keeps_format: ClassVar[bool] = False  # Else the result is channels-last.
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -111,7 +112,7 @@ class FusedOp(Op):
             options=", ".join(each for each in declared if not each.startswith("Tensor")),
             check=self._check_layer,
             allocate=self._allocate,
-            reference=lambda *given: self.named(*given).result(),
+            reference=self._result,
             kernels={"cpu": self, **gpu},
             gemms=self._gemms,
             differentiable=False,
@@ -124,7 +125,22 @@ class FusedOp(Op):
         layer = self.layer(**named)
         return tuple(getattr(layer, name) for name in self.names)
 
+    def backend_for(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """The one that would be chosen, if any has a kernel for such tensors."""
+        is_served = device.type != "cpu" or dtype == torch.float32
+        return backends.automatic(self.offered, device, dtype) if is_served else None
+
+    def gpu_launch(self, backend: str) -> Callable[[Any, Tensor], None]:
+        return self._kernels[backend].launch()
+
+    def _result(self, *given: Any) -> Tensor:
+        wide = tensors.compute_dtype(dtype := given[0].dtype)
+        layer = self.named(*(x.to(wide) if isinstance(x, Tensor) else x for x in given))
+        return layer.result().to(dtype)
+
     def forward(self, output: Tensor, *given: Any) -> None:
+        if output.dtype != torch.float32:
+            raise TypeError(f"{self.name}: the CPU kernel takes float32, not {output.dtype}")
         # Capturing keeps packed weights and copies alive until the kernels have run.
         with (launches := native.Launches()).capture():
             self.named(*given).launch(output)
@@ -135,11 +151,12 @@ class FusedOp(Op):
 
     def _check_layer(self, op: str, *given: Any) -> None:
         x = given[0]
-        dtypes = (torch.float32, torch.float64) if x.is_cpu else tensors.FLOAT_DTYPES
-        tensors.check_tensor(op, "input", x, "B, C, H, W", dtypes=dtypes)
+        tensors.check_tensor(op, "input", x, "B, C, H, W")
         tensors.check_filled(op, "input", x)
         for name, each in zip(self.names, given):
-            if isinstance(each, Tensor) and (each.dtype, each.device) != (x.dtype, x.device):
+            if isinstance(each, Tensor) and (
+                each.device != x.device or each.dtype not in _operand_dtypes(name, x.dtype)
+            ):
                 raise TypeError(f"{op}: {name} must have the input's type and device")
         try:
             shape = self.named(*given).check()
@@ -151,17 +168,25 @@ class FusedOp(Op):
             raise ValueError(f"{op}: {error}") from None
 
     def _allocate(self, *given: Any) -> tuple[Tensor]:
-        x, shape = given[0], self.named(*given).shape()
-        layout = tensors.memory_format(x) if self.layer.keeps_format else torch.channels_last
-        return (buffers.empty(shape, x.dtype, x.device, layout),)
+        x, layer = given[0], self.named(*given)
+        return (buffers.empty(layer.shape(), x.dtype, x.device, layer.memory_format()),)
+
+
+def _operand_dtypes(name: str, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """What is no GEMM's operand may be float32 beside half-precision feature maps."""
+    may_be_wide = name.endswith(("bias", "parameters", "scale", "shift"))
+    return dtype, tensors.compute_dtype(dtype) if may_be_wide else dtype
 
 
 class _GpuKernel(NamedTuple):
     op: FusedOp
-    launch: str
+    name: str
+
+    def launch(self) -> Callable[[Any, Tensor], None]:
+        return resolve(f"{__package__}.{self.name}")
 
     def forward(self, output: Tensor, *given: Any) -> None:
-        resolve(f"{__package__}.{self.launch}")(self.op.named(*given), output)
+        self.launch()(self.op.named(*given), output)
 
 
 def has_epilogue(op: object) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops._core import native
+from pano_kernels.ops._core import native, tensors
 from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.deform import cpu_backend, deform_conv2d, deform_mlp
 from pano_kernels.ops.deform.geometry import MAX_SIDE
@@ -59,8 +59,10 @@ class DeformLayer(WithEpilogue):
     stride: int = 1
     wrap: bool = False
     bf16: bool = False
+    keeps_format: bool = True  # Else the result is channels-last.
 
-    keeps_format = True
+    def memory_format(self) -> torch.memory_format:
+        return tensors.memory_format(self.input) if self.keeps_format else torch.channels_last
 
     def _window(self, side: int) -> tuple[Shape, Shape, Shape]:
         return [side] * 2, [self.stride] * 2, [side // 2] * 4
@@ -127,4 +129,4 @@ class DeformLayer(WithEpilogue):
         return ["DPE" if self.depthwise is None else "DMLP", *super().describe()]
 
 
-deform_layer = FusedOp("deform_layer", DeformLayer)
+deform_layer = FusedOp("deform_layer", DeformLayer, triton="triton_backend:deform_layer")

@@ -21,6 +21,7 @@ from pano_kernels.ops.fused.definition import (
     require_shape,
     window_size,
 )
+from pano_kernels.ops.fused.norms import standardized
 
 TALLEST_DEPTHWISE = 64  # as in csrc/cpu/gemm/depthwise.h
 
@@ -92,9 +93,7 @@ class InvertedResidual(WithEpilogue):
         )
 
     def reference(self) -> Tensor:
-        x = self.input
-        if self.epsilon >= 0:
-            x = F.layer_norm(x.movedim(1, 3), x.shape[1:2], eps=self.epsilon).movedim(3, 1)
+        x = standardized(self.input, self.epsilon)
         if self.expand is not None:
             x = F.conv2d(x, self.expand, self.expand_bias)
             x = ACTIVATIONS[self.expand_activation](x, self.expand_parameters)
@@ -150,4 +149,6 @@ class InvertedResidual(WithEpilogue):
         ]
 
 
-inverted_residual = FusedOp("inverted_residual", InvertedResidual)
+inverted_residual = FusedOp(
+    "inverted_residual", InvertedResidual, triton="triton_backend:inverted_residual"
+)

@@ -23,6 +23,13 @@ def _affine(weight: Tensor, bias: Tensor) -> tuple[native.View | None, ...]:
     return native.views(*(packing.once(packing.padded, each)[None] for each in (weight, bias)))
 
 
+def standardized(x: Tensor, epsilon: float) -> Tensor:
+    """After a LayerNorm without weights, unless `epsilon` is negative."""
+    if epsilon < 0:
+        return x
+    return F.layer_norm(x.movedim(1, 3), x.shape[1:2], eps=epsilon).movedim(3, 1)
+
+
 @dataclass(kw_only=True)
 class LayerNorm(WithEpilogue):
     weight: Tensor
@@ -75,5 +82,5 @@ class GroupNormAffine(Layer):
         native.run_on_cpu("group_norm_affine", (), sizes, native.view(x), *rest)
 
 
-layer_norm = FusedOp("layer_norm", LayerNorm)
+layer_norm = FusedOp("layer_norm", LayerNorm, triton="triton_backend:layer_norm")
 group_norm_affine = FusedOp("group_norm_affine", GroupNormAffine)

@@ -38,7 +38,7 @@ def once[T](pack: Callable[..., T], first: Any, *others: Any) -> T:
         return native.keep(pack(first, *others))
     key = (
         pack,
-        native.instruction_set(),
+        first.is_cpu and native.instruction_set(),
         *(id(each) if isinstance(each, Tensor) else each for each in others),
     )
     if key not in (known := _packed[id(first)]):

@@ -34,4 +34,4 @@ class Resize(WithEpilogue):
         return ["nearest" if self.nearest else "bilinear", *super().describe()]
 
 
-resize = FusedOp("resize", Resize)
+resize = FusedOp("resize", Resize, triton="triton_backend:resize")

@@ -57,7 +57,7 @@ _argmax = Op(
         logits.new_empty((logits.shape[0], *size), dtype=torch.int64),
     ),
     reference=reference.upsample_argmax,
-    kernels=native_kernels(__package__, "argmax"),
+    kernels={**native_kernels(__package__, "argmax"), "triton": f"{__package__}.triton_backend"},
     differentiable=False,
 )
 _loss = Op(

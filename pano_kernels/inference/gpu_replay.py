@@ -1,0 +1,69 @@
+"""Runs a graph on a GPU: fused layers without the dispatcher, and branches side by side."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pano_kernels.inference.graph import Graph, Node, device_of, dtype_of
+from pano_kernels.inference.replay import Replay, Step, Values
+from pano_kernels.inference.shapes import described
+from pano_kernels.inference.streams import Schedule
+from pano_kernels.ops._core.registration import on_device_of
+from pano_kernels.ops.fused import FusedOp
+
+
+def gpu_backend(node: Node) -> str | None:
+    """The backend whose fused kernel runs it on a GPU."""
+    if not isinstance(node.target, FusedOp) or device_of(node).type == "cpu":
+        return None
+    is_unfused = "unfused" in node.meta
+    return None if is_unfused else node.target.backend_for(device_of(node), dtype_of(node))
+
+
+class GpuReplay(Replay):
+    def __init__(self, graph: Graph, likes: Sequence[Tensor]) -> None:
+        self._graph = graph
+        super().__init__(graph, likes)
+
+    def _step(self, node: Node) -> Step:
+        if not (backend := gpu_backend(node)):
+            return super()._step(node)
+        op: Any = node.target
+        launch, like, device = op.gpu_launch(backend), described(node), device_of(node)
+        constants = dict(node.kwargs)
+        sources = [(name, x) for name, x in constants.items() if isinstance(x, Node)]
+        sizes = like.shape, like.stride()
+
+        def step(values: Values) -> None:
+            layer = op.layer(**constants | {name: values[x] for name, x in sources})
+            output = values[node] = torch.empty_strided(*sizes, dtype=like.dtype, device=device)
+            with on_device_of(output):
+                launch(layer, output)
+
+        return step
+
+    @functools.cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self._graph)
+
+    def forked(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """On several streams. That pays only in a CUDA graph, which records just the order."""
+        main, values = torch.cuda.current_stream(), dict(zip(self._inputs, inputs))
+        streams = [main, *(torch.cuda.Stream() for _ in range(self._schedule.streams - 1))]
+        for each in streams[1:]:
+            each.wait_stream(main)
+        events = {}
+        for node, stream, waits, spent in self._schedule.steps:
+            with torch.cuda.stream(streams[stream]):
+                for each in waits:
+                    events[each].wait()
+                self._step(node)(values)
+                events[node] = streams[stream].record_event()
+            for each in spent:
+                del values[each]
+        for each in streams[1:]:
+            main.wait_stream(each)
+        return self._results(values)
