@@ -53,9 +53,9 @@ class GpuReplay(Replay):
         """On several streams. That pays only in a CUDA graph, which records just the order."""
         main, values = torch.cuda.current_stream(), dict(zip(self._inputs, inputs))
         streams = [main, *(torch.cuda.Stream() for _ in range(self._schedule.streams - 1))]
-        for each in streams[1:]:
-            each.wait_stream(main)
-        events = {}
+        for side in streams[1:]:
+            side.wait_stream(main)
+        events: dict[Node, torch.Event] = {}
         for node, stream, waits, spent in self._schedule.steps:
             with torch.cuda.stream(streams[stream]):
                 for each in waits:
@@ -64,6 +64,6 @@ class GpuReplay(Replay):
                 events[node] = streams[stream].record_event()
             for each in spent:
                 del values[each]
-        for each in streams[1:]:
-            main.wait_stream(each)
+        for side in streams[1:]:
+            main.wait_stream(side)
         return self._results(values)

@@ -52,8 +52,9 @@ def _fault(node: Node, backend: str, generator: torch.Generator) -> str | None:
         given, actual = _launch(node, backend, generator)
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # Triton's have no common base.
-        return f"its kernel failed: {f'{type(error).__name__} {error}'.strip().splitlines()[-1]}"
+    except Exception as failure:  # Triton's have no common base.
+        last_line = f"{type(failure).__name__} {failure}".strip().splitlines()[-1]
+        return f"its kernel failed ({last_line})"
     expected, rounding = _reference(node, given), _rounding(actual.dtype)
     counted = expected.to(actual.dtype).isfinite()
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from pano_kernels.inference.constants import Constants
-from pano_kernels.inference.graph import Graph, Options, Refusal
 from pano_kernels.inference.explanation import explain_node
 from pano_kernels.inference.gpu_replay import GpuReplay
+from pano_kernels.inference.graph import Graph, Options, Refusal
 from pano_kernels.inference.kernel_check import check_kernels
 from pano_kernels.inference.memory import MemoryPlan
 from pano_kernels.inference.passes import fuse

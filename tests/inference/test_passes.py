@@ -260,6 +260,6 @@ def test_explain_says_why_a_layer_has_no_kernel():
         "1 of 4 steps run on pano_kernels.",
     ]
     x = torch.randn(1, 8, 9, 9).double()
-    assert "not float32" in pk.explain(pk.optimize(module.double(), (x,)))[0].reason
+    assert "float64 on cpu" in pk.explain(pk.optimize(module.double(), (x,)))[0].reason
     with pytest.raises(TypeError, match="what optimize gave"):
         pk.explain(module)

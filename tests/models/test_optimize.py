@@ -31,14 +31,17 @@ def test_it_matches_the_published_networks(name, shared, tmp_path):
 def test_any_size_and_the_references(name, no_grad):
     model = lively.network(name, 5)
     fast = optimize(model)
+    # ENet's pooling has ties, which float64 would break otherwise.
+    exact = model if name == "enet" else copy.deepcopy(model).double()
     for shape in ((2, 3, 45, 71), (1, 3, 1, 1), (1, 3, 97, 33), (2, 3, 45, 71)):
         x = torch.randn(shape)
         with pk.use_backend("reference"):
-            expected, unfused = model(x), fast(x)
+            expected, unfused = exact(x.to(next(exact.parameters()))), fast(x)
         for actual in (fast(x), unfused):
             assert lively.error(actual, expected) <= 1e-4
     options = {"size": (50, 90), "wrap": True}
-    assert (fast.predict(x, **options) == model.predict(x, **options)).float().mean() > 0.999
+    same = fast.predict(x, **options) == model.predict(x, **options)
+    assert same.float().mean() > (0.995 if name == "enet" else 0.999)
     assert fast.predict(x[:0]).shape == (0, 45, 71)
 
 
@@ -183,18 +186,29 @@ def test_recomputing_in_training_changes_no_gradient(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-2), (torch.float16, 5e-2)])
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_on_a_gpu_with_graphs(dtype, tolerance, backend, no_grad):
-    model = lively.network("trans4pass_tiny").cuda()
-    fast = optimize(model, dtype=dtype, cuda_graphs=True)
-    pictures = [torch.randn(1, 3, 64, width, device="cuda") for width in (96, 96, 160)]
-    for x, actual in zip(pictures, list(map(fast, pictures))):
-        assert lively.error(actual, model(x)) < tolerance
+@pytest.mark.filterwarnings("error:optimize runs")
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"),
+    [
+        ("trans4pass_tiny", torch.float32, 1e-4),
+        ("trans4pass_tiny", torch.float16, 2e-2),
+        ("trans4pass_plus_tiny", torch.float16, 2e-2),
+        ("segformer_b0", torch.bfloat16, 1e-1),
+        ("fanet", torch.float16, 5e-2),
+        ("erfnet", torch.float16, 1e-1),
+    ],
+)
+def test_on_a_gpu_with_graphs(name, dtype, tolerance, real_gpu, no_grad, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = lively.network(name)
+    fast = optimize(copy.deepcopy(model).cuda(), dtype=dtype, cuda_graphs=True)
+    images = [torch.randn(1, 3, 64, width) for width in (96, 96, 160)]
+    for x, actual in zip(images, [fast(x.cuda()) for x in images]):
+        assert lively.error(actual.cpu(), model.double()(x.double())) < tolerance
 
 
 @pytest.mark.parametrize("name", ["trans4pass_plus_tiny", "enet"])
-def test_the_graph_that_a_gpu_gets(name, monkeypatch, no_grad):
+def test_the_graph_of_a_device_without_kernels(name, monkeypatch, no_grad):
     """Simplified only, with shapes from meta kernels, and with the layers that a GPU runs."""
     model, x = lively.network(name, 5), torch.randn(2, 3, 45, 71)
     monkeypatch.setattr("pano_kernels.inference.engine.why_unfused", lambda _: "no CPU")

@@ -21,6 +21,7 @@ from support.fused import (
     check,
     check_convolution,
     check_inverted_residual,
+    check_pools,
     pair,
     wide,
 )
@@ -213,21 +214,7 @@ def test_gates_broadcast(rng):
 
 def test_pools(rng):
     for x in maps(rng):
-        window = rng.choice([(3, 2, 1), (2, 2, 0), (3, 1, 1), (1, 2, 0), (3, 3, 0)])
-        ceil, double = rng.random() < 0.5, x.double()
-        named = {name: [each] * 2 for name, each in zip(("kernel", "stride", "padding"), window)}
-        for kind, expected in (
-            ("max", F.max_pool2d(double, *window, ceil_mode=ceil)),
-            ("average", F.avg_pool2d(double, *window, ceil, False)),
-            ("average with padding", F.avg_pool2d(double, *window, ceil, True)),
-        ):
-            check(rng, fused.pool2d, expected, input=x, kind=kind, ceil_mode=ceil, **named)
-        size, scale = pair(rng, 1, 2, 6, 25), torch.randn(2, x.shape[1], 1, 1)
-        expected = F.adaptive_avg_pool2d(double, size) * scale
-        check(
-            rng, fused.pool2d, expected, input=x, kind="adaptive average", kernel=size, scale=scale
-        )
-        check(rng, fused.global_average, double.mean((2, 3), keepdim=True), input=x)
+        check_pools(rng, x)
 
 
 def test_resizes(rng):

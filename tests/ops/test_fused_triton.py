@@ -17,6 +17,7 @@ from support.fused import (
     check,
     check_convolution,
     check_inverted_residual,
+    check_pools,
     wide,
 )
 
@@ -124,6 +125,22 @@ def test_pixelwise_ops(channels, rng, on):
     check(rng, fused.resize, expected, input=x, size=size, align_corners=corners, **on)
     expected = F.interpolate(x.float(), size).double()
     check(rng, fused.resize, expected, input=x, size=size, nearest=True, **on)
+
+
+@pytest.mark.parametrize("shape", [(2, 18, 5, 7), (2, 64, 3, 4)], ids=str)
+def test_pools(shape, rng, on):
+    check_pools(rng, a_map(rng, *shape), **on)
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((2, 18, 5, 7), 3), ((2, 3, 41, 53), 1)], ids=str)
+def test_moments(shape, groups, rng, on):
+    x, (weight, bias) = a_map(rng, *shape).add_(50).to(on["dtype"]), torch.randn(2, shape[1])
+    check(rng, fused.global_average, x.double().mean((2, 3), keepdim=True), input=x, **on)
+    weight, bias = weight.to(x.dtype), bias.to(x.dtype)
+    both = call(fused.group_norm_affine, input=x, weight=weight, bias=bias, groups=groups, **on)
+    expected = F.group_norm(x.double(), groups, weight.double(), bias.double())
+    scale, shift = both.double().split(1, 3)
+    torch.testing.assert_close(x * scale + shift, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

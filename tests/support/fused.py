@@ -117,3 +117,28 @@ def check_inverted_residual(rng, widths, size, parts, **options):
         conv = layers["depthwise"]
         named |= {"stride": conv.stride, "padding": conv.padding * 2, "dilation": conv.dilation}
     check(rng, fused.inverted_residual, y, **named, **options)
+
+
+def check_pools(rng, x, **on):
+    window = rng.choice([(3, 2, 1), (2, 2, 0), (3, 1, 1), (1, 2, 0), (3, 3, 0)])
+    ceil, double = rng.random() < 0.5, x.double()
+    named = {name: [each] * 2 for name, each in zip(("kernel", "stride", "padding"), window)}
+    for kind, expected in (
+        ("max", F.max_pool2d(double, *window, ceil_mode=ceil)),
+        ("average", F.avg_pool2d(double, *window, ceil, False)),
+        ("average with padding", F.avg_pool2d(double, *window, ceil, True)),
+    ):
+        check(rng, fused.pool2d, expected, input=x, kind=kind, ceil_mode=ceil, **named, **on)
+    size, scale = pair(rng, 1, 2, 6, 25), torch.randn(2, x.shape[1], 1, 1)
+    expected = F.adaptive_avg_pool2d(double, size) * scale
+    check(
+        rng,
+        fused.pool2d,
+        expected,
+        input=x,
+        kind="adaptive average",
+        kernel=size,
+        scale=scale,
+        **on,
+    )
+    check(rng, fused.global_average, double.mean((2, 3), keepdim=True), input=x, **on)

@@ -9,13 +9,14 @@ from pano_kernels.inference.graph import (
     Node,
     Value,
     has_constant,
-    is_float32_on_cpu,
+    has_kernel,
     is_sole,
     match,
     shape,
 )
 from pano_kernels.inference.operators import aten
 from pano_kernels.inference.passes import patterns
+from pano_kernels.ops import fused
 
 _WITH_EPILOGUE = aten.convolution.default, aten.max_pool2d.default, aten.avg_pool2d.default
 
@@ -34,7 +35,9 @@ def _has_epilogue(value: Value) -> bool:
 def distribute(graph: Graph, node: Node) -> Value | None:
     """A BatchNorm or an activation moves into each part."""
     parts = patterns.concatenated(x := node.kwargs.get("input"))
-    if not (parts and is_sole(x) and is_float32_on_cpu(node) and all(map(_has_epilogue, parts))):
+    if not (
+        parts and is_sole(x) and has_kernel(fused.pool2d, node) and all(map(_has_epilogue, parts))
+    ):
         return None
     affine = patterns.affine(graph, node)
     is_activation = node.target in patterns.ACTIVATIONS and has_constant(node.kwargs, "weight")

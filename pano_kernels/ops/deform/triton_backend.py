@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pano_kernels.ops._core import triton_launch
-from pano_kernels.ops._core.triton_copy import copy_channels
 from pano_kernels.ops._core.triton_affine import split_k
+from pano_kernels.ops._core.triton_copy import copy_channels
 from pano_kernels.ops._core.triton_epilogue import Epilogue
 from pano_kernels.ops._core.triton_launch import cdiv, has_pdl
 from pano_kernels.ops.deform import packing, shared_gradients, triton_table, triton_tuning

@@ -45,7 +45,7 @@ def write(entry, valid, location, segment, DTYPE: tl.constexpr, LAYER: tl.conste
         left = _corner(location, segment, 2 * row, LAYER)
         tl.store(entry + row, left | _corner(location, segment, 2 * row + 1, LAYER) << 32, valid)
     a, b, c, d = corner_weights(location)
-    if DTYPE == tl.float32 or INTERPRETED:
+    if tl.float32 == DTYPE or INTERPRETED:
         tl.store(entry + 2, _bits(a) | _bits(b) << 32, valid)
         tl.store(entry + 3, _bits(c) | _bits(d) << 32, valid)
     else:

@@ -52,6 +52,9 @@ class Layer:
     def result(self) -> Tensor:
         return self.reference()
 
+    def dtype(self) -> torch.dtype:
+        return self.input.dtype
+
     def memory_format(self) -> torch.memory_format:
         return torch.channels_last
 
@@ -134,13 +137,13 @@ class FusedOp(Op):
         return self._kernels[backend].launch()
 
     def _result(self, *given: Any) -> Tensor:
-        wide = tensors.compute_dtype(dtype := given[0].dtype)
+        wide = tensors.compute_dtype(given[0].dtype)
         layer = self.named(*(x.to(wide) if isinstance(x, Tensor) else x for x in given))
-        return layer.result().to(dtype)
+        return layer.result().to(self.named(*given).dtype())
 
     def forward(self, output: Tensor, *given: Any) -> None:
-        if output.dtype != torch.float32:
-            raise TypeError(f"{self.name}: the CPU kernel takes float32, not {output.dtype}")
+        if (dtype := given[0].dtype) != torch.float32:
+            raise TypeError(f"{self.name}: the CPU kernel takes float32, not {dtype}")
         # Capturing keeps packed weights and copies alive until the kernels have run.
         with (launches := native.Launches()).capture():
             self.named(*given).launch(output)
@@ -169,7 +172,7 @@ class FusedOp(Op):
 
     def _allocate(self, *given: Any) -> tuple[Tensor]:
         x, layer = given[0], self.named(*given)
-        return (buffers.empty(layer.shape(), x.dtype, x.device, layer.memory_format()),)
+        return (buffers.empty(layer.shape(), layer.dtype(), x.device, layer.memory_format()),)
 
 
 def _operand_dtypes(name: str, dtype: torch.dtype) -> tuple[torch.dtype, ...]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops._core import native
+from pano_kernels.ops._core import native, tensors
 from pano_kernels.ops.fused import packing
 from pano_kernels.ops.fused.definition import (
     FusedOp,
@@ -68,6 +68,9 @@ class GroupNormAffine(Layer):
             raise ValueError(f"groups must divide {channels} channels, got {self.groups}")
         return len(self.input), channels, 1, 2
 
+    def dtype(self) -> torch.dtype:
+        return tensors.compute_dtype(self.input.dtype)
+
     def reference(self) -> Tensor:
         grouped = self.input.unflatten(1, (self.groups, -1))
         variance, mean = torch.var_mean(grouped, (2, 3, 4), correction=0)
@@ -83,4 +86,6 @@ class GroupNormAffine(Layer):
 
 
 layer_norm = FusedOp("layer_norm", LayerNorm, triton="triton_backend:layer_norm")
-group_norm_affine = FusedOp("group_norm_affine", GroupNormAffine)
+group_norm_affine = FusedOp(
+    "group_norm_affine", GroupNormAffine, triton="triton_backend:group_norm_affine"
+)

@@ -78,5 +78,5 @@ class GlobalAverage(Layer):
         )
 
 
-pool2d = FusedOp("pool2d", Pool2d)
-global_average = FusedOp("global_average", GlobalAverage)
+pool2d = FusedOp("pool2d", Pool2d, triton="triton_backend:pool2d")
+global_average = FusedOp("global_average", GlobalAverage, triton="triton_backend:global_average")

@@ -18,6 +18,7 @@ from pano_kernels.ops.fused import (
     triton_depthwise,
     triton_dmlp,
     triton_pixelwise,
+    triton_pool,
     triton_tiles,
 )
 from pano_kernels.ops.fused.affine import Affine
@@ -25,7 +26,8 @@ from pano_kernels.ops.fused.attention import Attention
 from pano_kernels.ops.fused.conv2d import Conv2d
 from pano_kernels.ops.fused.deform_layer import DeformLayer, offset_limit
 from pano_kernels.ops.fused.inverted_residual import InvertedResidual, convolve
-from pano_kernels.ops.fused.norms import LayerNorm
+from pano_kernels.ops.fused.norms import GroupNormAffine, LayerNorm
+from pano_kernels.ops.fused.pool import GlobalAverage, Pool2d
 from pano_kernels.ops.fused.resize import Resize
 from pano_kernels.ops.fused.triton_conv import Prologue
 from pano_kernels.ops.fused.triton_depthwise import Projection
@@ -63,9 +65,30 @@ def resize(layer: Resize, output: Tensor) -> None:
     )
 
 
+def pool2d(layer: Pool2d, output: Tensor) -> None:
+    window, epilogue = (
+        Window.of(layer.kernel, layer.stride, layer.padding),
+        epilogue_of(layer, output),
+    )
+    triton_pool.pool(by_pixel(layer.input), layer.kind, window, epilogue, layer.scale, layer.shift)
+
+
+def global_average(layer: GlobalAverage, output: Tensor) -> None:
+    triton_pool.global_average(by_pixel(layer.input), output)
+
+
+def group_norm_affine(layer: GroupNormAffine, output: Tensor) -> None:
+    weights = vector(layer.weight), vector(layer.bias)
+    triton_pool.group_norm_affine(
+        by_pixel(layer.input), *weights, layer.groups, layer.epsilon, output
+    )
+
+
 def attention(layer: Attention, output: Tensor) -> None:
-    maps = (by_pixel(each) for each in (layer.input, layer.key, layer.value))
-    attention_backend.position.forward(output, None, *maps, layer.heads, layer.scale, layer.bias)
+    query, key, value = map(by_pixel, (layer.input, layer.key, layer.value))
+    attention_backend.position.forward(
+        output, None, query, key, value, layer.heads, layer.scale, layer.bias
+    )
 
 
 def _channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:

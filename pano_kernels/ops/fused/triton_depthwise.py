@@ -26,8 +26,8 @@ from pano_kernels.ops._core.triton_launch import (
     await_inputs,
     cdiv,
     mma,
-    promote_index,
     opaque,
+    promote_index,
 )
 from pano_kernels.ops.fused import triton_operands, triton_tiles
 from pano_kernels.ops.fused.triton_conv import load_weights

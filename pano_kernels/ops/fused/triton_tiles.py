@@ -1,4 +1,4 @@
-"""The tile that each fused Triton kernel takes for a layer. The rules are from sweeps on an H100."""
+"""Each fused Triton kernel's tile for a layer. The rules come from sweeps on an H100."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 
 from pano_kernels.ops._core import triton_launch
-from pano_kernels.ops._core.triton_launch import Config, cdiv, mma_size, next_power_of_2
+from pano_kernels.ops._core.triton_launch import Config, mma_size, next_power_of_2
 
 
 class Window(NamedTuple):
@@ -26,7 +26,7 @@ class Window(NamedTuple):
         cls, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int],
         dilation: Sequence[int] = (1, 1),
     ) -> Self:  # fmt: skip
-        return cls(*kernel, *stride, *dilation, *padding[:2])
+        return cls._make((*kernel, *stride, *dilation, *padding[:2], False))
 
     @property
     def is_pointwise(self) -> bool:
