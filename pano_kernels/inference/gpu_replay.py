@@ -11,6 +11,7 @@ from pano_kernels.inference.graph import Graph, Node, device_of, dtype_of
 from pano_kernels.inference.replay import Replay, Step, Values
 from pano_kernels.inference.shapes import described
 from pano_kernels.inference.streams import Schedule
+from pano_kernels.ops._core.recording import recorded
 from pano_kernels.ops._core.registration import on_device_of
 from pano_kernels.ops.fused import FusedOp
 
@@ -33,15 +34,22 @@ class GpuReplay(Replay):
             return super()._step(node)
         op: Any = node.target
         launch, like, device = op.gpu_launch(backend), described(node), device_of(node)
-        constants = dict(node.kwargs)
-        sources = [(name, x) for name, x in constants.items() if isinstance(x, Node)]
-        sizes = like.shape, like.stride()
+        names = [name for name, x in node.kwargs.items() if isinstance(x, Node)]
+        sources: list[Any] = [node.kwargs[name] for name in names]
+        seen: dict[Any, Any] = {}
+
+        def run(operands: list[Tensor]) -> list[Tensor]:
+            output = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+            launch(op.layer(**{**node.kwargs, **dict(zip(names, operands))}), output)
+            return [output]
 
         def step(values: Values) -> None:
-            layer = op.layer(**constants | {name: values[x] for name, x in sources})
-            output = values[node] = torch.empty_strided(*sizes, dtype=like.dtype, device=device)
-            with on_device_of(output):
-                launch(layer, output)
+            operands = [values[x] for x in sources]
+            with on_device_of(operands[0]):
+                if backend == "triton":
+                    (values[node],) = recorded(None, operands, lambda: run(operands), seen)
+                else:
+                    (values[node],) = run(operands)
 
         return step
 

@@ -1,9 +1,13 @@
 """The variants of the Triton kernels that small cases do not reach by themselves."""
 
 import pytest
+import torch
+
+import pano_kernels as pk
 
 pytest.importorskip("triton")
 from pano_kernels.ops._core import triton_launch
+from pano_kernels.ops._core.registration import Op
 from support import compare, triton_offline
 from support.attention import Channel, Fast, Position
 from support.deform import Conv, mlp
@@ -18,6 +22,7 @@ CASES = {
     "channel": Channel(136, (3, 45), batch=1),
     "fast": Fast(8, 136, (3, 45), (3, 45), batch=1),
 }
+RECORDED = Conv(3, 4, (3, 4), (1, 2), batch=1), Position(), Channel(), Fast()
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -54,3 +59,23 @@ def test_another_image_size_is_the_same_layer(backend):
 
     assert layers(Conv(size=(130, 140))) == layers(Conv(size=(201, 333)))
     assert layers(Fast(size=(20, 30))) == layers(Fast(size=(71, 33)))
+
+
+@pytest.mark.parametrize("case", RECORDED, ids=lambda each: each.op)
+def test_recordings_take_new_operands(backend, case, monkeypatch):
+    """The third call of a kind repeats the second one's launches, without its Python."""
+    operands = case.on(backend)
+    for seed in (1, 2):
+        compare.with_gradients(case.ours, case.operands(seed), backend.device)
+    for name in ("_run_forward", "_run_backward"):
+        monkeypatch.setattr(Op, name, lambda *_: pytest.fail("it was not recorded"))
+    case.check(backend, operands)
+
+
+def test_a_recording_tells_operands_apart_that_once_were_one(backend):
+    x, other = torch.randn(2, 1, 4, 3, 3, device=backend.device)
+    for _ in range(3):
+        pk.position_attention(x, x, x)
+    weights = (x.flatten(2).mT @ x.flatten(2)).softmax(2)
+    expected = (other.flatten(2) @ weights.mT).view(x.shape)
+    torch.testing.assert_close(pk.position_attention(x, x, other), expected, atol=1e-4, rtol=0)

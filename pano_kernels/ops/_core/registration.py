@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pano_kernels.ops._core import backends, flops, tensors
+from pano_kernels.ops._core import backends, flops, recording, tensors
 
 _library = torch.library.Library("pano_kernels", "DEF")
 
@@ -33,6 +34,34 @@ def _needs_reference(first: object) -> bool:
         or first.dtype == torch.float64
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _keys(*names: str) -> int:
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, each)) for each in names)
+    return functools.reduce(operator.or_, (each.raw_repr() for each in sets))
+
+
+_UNUSUAL_TENSOR = ~_keys(
+    "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView"
+)
+_UNUSUAL_THREAD = ~_keys("BackendSelect", "ADInplaceOrView")
+
+
+def _is_plain_call(operands: Operands) -> bool:
+    """Whether torch's dispatcher would only call back, at the cost of a small GPU kernel."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_THREAD
+        or torch._C._has_torch_function(operands)
+        or torch._C._autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    return all(
+        x is None
+        or (isinstance(x, Tensor) and not torch._C._dispatch_keys(x).raw_repr() & _UNUSUAL_TENSOR)
+        for x in operands
     )
 
 
@@ -70,6 +99,8 @@ class Op:
     reference, with the places of the operands that lead to its left side and to its right.
     """
 
+    is_recorded = True  # Its Triton backend looks only at the layouts of its operands.
+
     def __init__(
         self,
         name: str,
@@ -103,6 +134,7 @@ class Op:
             name, f"({arguments}) -> ({results})", self._forward, self._fake_forward
         )
         OPS[self.forward_op] = self
+        self._function: Any = None
         if differentiable:
             self.backward_op = self._define(
                 f"{name}_backward",
@@ -136,7 +168,13 @@ class Op:
             backend == backends.AUTO and _needs_reference(first)
         ):
             return self._checked_reference(*arguments)
-        results = self.forward_op(*arguments, backend)
+        operands, options = self._split(arguments)
+        if first is None or not _is_plain_call(operands):
+            results = self.forward_op(*arguments, backend)
+        elif self._function and torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
+            results = self._function.apply((*options, backend), *operands)
+        else:
+            results = self._forward(*arguments, backend)
         return results[0] if self._extras else results
 
     def _first(self, arguments: Sequence[Any]) -> Any:
@@ -186,7 +224,28 @@ class Op:
     def _fake_forward(self, *arguments: Any) -> Any:
         return self._returned(self.checked_results(*arguments[:-1]))
 
+    def _recorded(
+        self, name: object, extra: Operands, arguments: Sequence[Any], work: recording.Work
+    ) -> Sequence[Tensor]:
+        """work(), from a recording where its kernels are Triton's."""
+        operands, rest = self._split(arguments)
+        first, backend = operands[0], rest[-1]
+        if not (
+            self.is_recorded
+            and "triton" in self.offered
+            and (first.is_cuda or backend == "triton")
+            and self._choose(backend, first) == "triton"
+        ):
+            return work()
+        options = [tuple(each) if isinstance(each, list) else each for each in rest]
+        with on_device_of(first):
+            return recording.recorded((self, name, *options), (*extra, *operands), work)
+
     def _forward(self, *arguments: Any) -> Any:
+        work = functools.partial(self._run_forward, *arguments)
+        return self._returned(self._recorded(None, (), arguments, work))
+
+    def _run_forward(self, *arguments: Any) -> Sequence[Tensor]:
         *inputs, backend = arguments
         results = self.checked_results(*inputs)
         first = self._first(inputs)
@@ -201,7 +260,7 @@ class Op:
         else:
             for each in results:
                 each.zero_()
-        return self._returned(results)
+        return results
 
     def _fake_backward(
         self, grad_output: Tensor, kept: list[Tensor], wanted: list[bool], *arguments: Any
@@ -210,6 +269,12 @@ class Op:
         return [tensors.empty_like(each) for each, want in zip(operands, wanted) if want]
 
     def _backward(
+        self, grad_output: Tensor, kept: list[Tensor], wanted: list[bool], *arguments: Any
+    ) -> list[Tensor]:
+        work = functools.partial(self._run_backward, grad_output, kept, wanted, *arguments)
+        return list(self._recorded(tuple(wanted), (grad_output, *kept), arguments, work))
+
+    def _run_backward(
         self, grad_output: Tensor, kept: list[Tensor], wanted: list[bool], *arguments: Any
     ) -> list[Tensor]:
         *inputs, backend = arguments
@@ -242,7 +307,8 @@ class Op:
                 return op.forward_op(*arguments)
 
         def forward(ctx: Any, rest: Sequence[Any], *operands: Tensor | None) -> Any:
-            returned = below_autograd(*op._joined(operands, rest))
+            run = op._forward if _is_plain_call(operands) else below_autograd
+            returned = run(*op._joined(operands, rest))
             results = returned if op._extras else (returned,)
             ctx.save_for_backward(*operands, *results[op._first_kept :])
             ctx.mark_non_differentiable(*results[1:])
@@ -260,12 +326,13 @@ class Op:
             if not (plain and op._has_backward_kernel(ctx.backend, operands[0])):
                 results = op._reference_gradients(grad_output, wanted, operands, options)
             else:
-                results = op.backward_op(
+                run = op._backward if _is_plain_call((grad_output, *saved)) else op.backward_op
+                results = run(
                     grad_output, kept, wanted, *op._joined(operands, options), ctx.backend
                 )
             return _spread(results, ctx.needs_input_grad)
 
-        function: Any = type(
+        self._function = type(
             self.name,
             (torch.autograd.Function,),
             {"forward": staticmethod(forward), "backward": staticmethod(backward)},
@@ -282,7 +349,7 @@ class Op:
                 return op._returned([output, *extras])
             operands, rest = op._split(arguments)
             if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
-                return function.apply(rest, *operands)
+                return op._function.apply(rest, *operands)
             return below_autograd(*arguments)
 
         return kernel

@@ -13,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from pano_kernels.ops._core import backends
+from pano_kernels.ops._core import backends, recording
 
 INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
 _MAX_CACHED_LAUNCHES = 8192
 _compiling = threading.local()
-_launch_cache: dict[Hashable, tuple[Callable[..., None], tuple[int, ...]]] = {}
+Launch = Callable[[Sequence[Tensor | None]], None]
+_launch_cache: dict[Hashable, Launch] = {}
 
 
 class Config(NamedTuple):
@@ -171,6 +172,7 @@ def compiling() -> Iterator[None]:
 
 def forget_launches() -> None:
     _launch_cache.clear()
+    recording.forget()
 
 
 def launch_options(layer: Hashable) -> dict[str, bool]:
@@ -207,6 +209,17 @@ class Kernel:
     def __call__(
         self, tensors: Sequence[Tensor | None], scalars: tuple[Any, ...], layer: Hashable
     ) -> None:
+        if not (recorder := recording.current.recorder):
+            self._launch(tensors, scalars, layer)
+            return
+        with torch._C._DisableTorchDispatch():  # Tuning and the interpreter run operators.
+            again = self._launch(tensors, scalars, layer)
+        recorder.launched(again or (lambda given: self(given, scalars, layer)), tensors)
+
+    def _launch(
+        self, tensors: Sequence[Tensor | None], scalars: tuple[Any, ...], layer: Hashable
+    ) -> Launch | None:
+        """Gives what repeats it for other tensors of the same types and alignment."""
         first = tensors[0]
         device = first.get_device() if first is not None and first.is_cuda else None
         deterministic = torch.are_deterministic_algorithms_enabled()
@@ -215,9 +228,8 @@ class Kernel:
         ]
         key = (self, layer, scalars, device, deterministic, *signature)
         if cached := _launch_cache.get(key):
-            launch, constants = cached
-            launch(*tensors, *scalars, layer, *constants)
-            return
+            cached(tensors)
+            return cached
         # Timing synchronises, which a capture forbids, and its choice changes the reduction order.
         capturing = device is not None and torch.cuda.is_current_stream_capturing()
         configs = tuple(self.configs(layer))
@@ -227,14 +239,21 @@ class Kernel:
             for config in configs if not INTERPRETED.value else ():
                 options = self.as_triton(config).all_kwargs() | launch_options(layer)
                 self.function.warmup(*tensors, *scalars, layer, grid=(1,), **options)
-            return
+            return None
         with self._lock:
             compiled, constants = self._tune_and_run(tensors, scalars, layer, configs)
-        if device is not None and not capturing and not INTERPRETED.value:
-            if len(_launch_cache) >= _MAX_CACHED_LAUNCHES:
-                forget_launches()
-            grid = (self._programs(layer, scalars, *constants), 1, 1)
-            _launch_cache[key] = compiled[grid], constants
+        if device is None or capturing or INTERPRETED.value:
+            return None
+        run = compiled[self._programs(layer, scalars, *constants), 1, 1]
+        rest = *scalars, layer, *constants
+
+        def again(given: Sequence[Tensor | None]) -> None:
+            run(*given, *rest, stream=torch._C._cuda_getCurrentRawStream(device))
+
+        if len(_launch_cache) >= _MAX_CACHED_LAUNCHES:
+            _launch_cache.clear()
+        _launch_cache[key] = again
+        return again
 
     def configs(self, layer: Hashable) -> Sequence[Config]:
         return self.candidates(layer)

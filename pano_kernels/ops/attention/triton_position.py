@@ -165,7 +165,9 @@ def attend(
         if logsumexp is not None:
             logsumexp += batch_head.to(tl.int64) * outer_len + row
             tl.store(
-                logsumexp, row_max + tl.log2(row_sum), (row < outer_len) & (first_channel == 0)
+                logsumexp,
+                row_max + tl.log2(row_sum),
+                row < tl.where(first_channel == 0, outer_len, 0),
             )
     output = _head_pointer(output, output_strides, batch_head, LAYER.channels, LAYER)
     store_tile(
@@ -200,7 +202,7 @@ def merge(
         row_max, row_sum = new_max, row_sum * rescale + weight
     if logsumexp is not None:
         logsumexp += batch_head.to(tl.int64) * pixels + row
-        tl.store(logsumexp, row_max + tl.log2(row_sum), (row < pixels) & (first == 0))
+        tl.store(logsumexp, row_max + tl.log2(row_sum), row < tl.where(first == 0, pixels, 0))
     output = _head_pointer(output, output_strides, batch_head, LAYER.channels, LAYER)
     acc *= (1 / row_sum)[:, None]
     store_tile(output, output_strides, start, pixels, first, acc, LAYER.channels, LAYER)

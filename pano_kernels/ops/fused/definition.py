@@ -101,6 +101,8 @@ class WithEpilogue(Layer):
 class FusedOp(Op):
     """`pano_kernels::fused_<name>`. A call takes the layer's fields in the order of `names`."""
 
+    is_recorded = False  # Packed weights are found by the identity of the operands.
+
     def __init__(self, name: str, layer: type[Layer], **gpu_kernels: str) -> None:
         """Each of `gpu_kernels` names a backend's launch(layer, output), within this package."""
         gpu = {backend: _GpuKernel(self, each) for backend, each in gpu_kernels.items()}
