@@ -93,6 +93,9 @@ class Engine:
         with self._planning:
             if not (plan := self._known(key)):
                 unfused = why_unfused([x for x in leaves if isinstance(x, Placeholder)])
+                for device in {x.device for x in leaves if isinstance(x, Placeholder)}:
+                    if device.type == "cuda":  # The planning thread has a stream of its own.
+                        torch.cuda.current_stream(device).synchronize()
                 inputs, chosen = (
                     pytree.tree_unflatten(leaves, structure),
                     passes.simplify if unfused else passes.fuse,
@@ -116,15 +119,18 @@ class Engine:
     def run(self, plan: Plan, inputs: Sequence[Tensor], casts: Casts | None = None) -> list[Tensor]:
         is_autocast = torch._C._is_any_autocast_enabled()
         with torch._C._DisableAutocast() if is_autocast else contextlib.nullcontext():
-            if self._uses_cuda_graphs and plan.is_on_one_gpu and backends.requested() == AUTO:
+            is_graphed = plan.is_on_one_gpu and backends.requested() == AUTO
+            is_captured = is_graphed and torch.cuda.is_current_stream_capturing()  # by the caller
+            if is_graphed and self._uses_cuda_graphs and not is_captured:
                 return self._cuda_graph(plan.gpu_replay, inputs, casts)
             if casts:
                 return [*map(casts.result, self.run(plan, [*map(casts.input, inputs)]))]
-            if _is_watched() or not plan.is_fused:
+            if not is_captured and (_is_watched() or not plan.is_fused):
                 return plan.replay(inputs)
             if not plan.is_on_cpu:
                 # Kernels were checked for aligned inputs.
-                return plan.gpu_replay([x.clone() if x.data_ptr() % 16 else x for x in inputs])
+                aligned = [x.clone() if x.data_ptr() % 16 else x for x in inputs]
+                return (plan.gpu_replay.forked if is_captured else plan.gpu_replay)(aligned)
             with self._lock:
                 arena = idle.pop() if (idle := self._idle) else Arena()
             try:

@@ -10,9 +10,6 @@ import pano_kernels as pk
 from support import compare
 from support.upsample import Loss
 
-pytestmark = pytest.mark.parametrize(
-    "backend", ["reference", "cpu-baseline", "cpu-avx2", "cpu-avx512", "cuda"], indirect=True
-)
 SHAPES = {
     "four_times": Loss(19, (10, 67), (40, 268), batch=1),
     "uneven": Loss(3, (18, 5), (43, 37), weighted=False),
@@ -45,14 +42,15 @@ def assert_picks_the_largest(case, logits):
 @corners
 def test_argmax(backend, case, align_corners):
     case = dataclasses.replace(case, align_corners=align_corners)
-    assert_picks_the_largest(case, **case.on(backend))
+    assert_picks_the_largest(case, case.operands()["logits"].to(backend.device))
 
 
 @pytest.mark.parametrize("dtype", compare.DTYPES, ids=str)
 @pytest.mark.parametrize("layout", compare.LAYOUTS)
 def test_argmax_types_and_layouts(backend, dtype, layout):
     case = Loss(19, (3, 18), (9, 40))
-    assert_picks_the_largest(case, compare.LAYOUTS[layout](case.on(backend, dtype)["logits"]))
+    logits = case.operands()["logits"].to(backend.device, dtype)
+    assert_picks_the_largest(case, compare.LAYOUTS[layout](logits))
 
 
 @pytest.mark.parametrize(
@@ -74,10 +72,16 @@ def test_argmax_of_an_empty_batch(backend):
     assert pk.upsample_argmax(torch.ones(0, 3, 2, 2, device=backend.device), 5).shape == (0, 5, 5)
 
 
+def skip_without_loss(backend):
+    if backend.name not in Loss.backends:
+        pytest.skip(f"the loss has no {backend.name} kernel")
+
+
 def loss_and_gradient(backend, logits, target, **options):
     def loss(logits):
         return pk.upsample_cross_entropy(logits, target.to(backend.device), **options)
 
+    skip_without_loss(backend)
     return compare.with_gradients(loss, {"logits": logits}, backend.device).values()
 
 
@@ -109,6 +113,7 @@ def test_nan_logit_reaches_the_loss(backend):
 
 @pytest.mark.parametrize("label", [3, -1, 2**32])
 def test_label_out_of_range(backend, label, run_python):
+    skip_without_loss(backend)
     target = torch.zeros(1, 5, 7, dtype=torch.int64)
     target[0, 4, 6] = label
     if backend.name != "cuda":
