@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -31,11 +32,17 @@ class Backend(NamedTuple):
 def pytest_addoption(parser):
     parser.addoption("--native-modules", help="a folder of _cpu.so or _cuda.so to test instead")
     parser.addoption("--backends", help=f"test only these, comma-separated, of {TARGETS}")
+    parser.addoption("--stand-in-gpu", action="store_true", help="tensors that only report cuda")
 
 
 def pytest_configure(config):
     if folder := config.getoption("--native-modules"):
         pk.__path__.insert(0, folder)
+    if config.getoption("--stand-in-gpu"):
+        from support import stand_in_gpu
+
+        (stack := contextlib.ExitStack()).enter_context(stand_in_gpu.installed())
+        config.add_cleanup(stack.close)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -51,7 +58,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _target(item):
-    return (getattr(item, "callspec", None) and item.callspec.params.get("backend")) or ""
+    """A GPU test that names no backend counts among those of cuda."""
+    named = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    return named or ("cuda" if item.get_closest_marker("gpu") else "")
 
 
 @pytest.fixture(params=TARGETS)
@@ -78,6 +87,13 @@ def backend(request, monkeypatch):
             monkeypatch.setattr(triton_launch.Kernel, "configs", first)
     with pk.use_backend(name):
         yield Backend(name, device)
+
+
+@pytest.fixture
+def real_gpu(request):
+    """For what the stand-in does not model: tensor cores, races, and other libraries' GPU code."""
+    if request.config.getoption("--stand-in-gpu"):
+        pytest.skip("needs a real GPU")
 
 
 @pytest.fixture

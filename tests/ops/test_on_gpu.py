@@ -82,6 +82,7 @@ def test_cuda_graph_replays_on_new_values(backend, case, reproducible, request):
     ],
     ids=["conv", "mlp", "position", "channel", "fast", "loss", "remap", "stitch"],
 )
+@pytest.mark.usefixtures("real_gpu")
 def test_gradients_repeat_on_request(backend, case, request):
     _, step = step_on_gpu(backend, case)
 
@@ -100,6 +101,7 @@ def test_gradients_repeat_on_request(backend, case, request):
     [Conv(64, 64, (16, 32), (3, 3)), Position(64, 128, (16, 32), (16, 32))],
     ids=["conv", "position"],
 )
+@pytest.mark.usefixtures("real_gpu")
 def test_tf32_follows_torchs_switch(backend, case, monkeypatch):
     operands = case.operands()
     expected = case.oracle(**{name: each.double() for name, each in operands.items()})

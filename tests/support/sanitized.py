@@ -37,9 +37,9 @@ def build_cpu(folder, variant, instructions, edited_sources=None):
     build_native.link(units, [*COMPILER, *flags], folder / "_cpu.so", folder / "cpu")
 
 
-def build_shim(folder, edited_headers=None):
+def build_shim(folder, edited_headers=None, checks=FLAGS):
     """`edited_headers` is a folder whose files stand in for those of csrc/."""
-    command = build_native.host_command(COMPILER, [*FLAGS, f"-I{SHIM}"])
+    command = build_native.host_command(COMPILER, [*checks, f"-I{SHIM}"])
     device = [*command, "-fno-strict-aliasing", "-include", "cuda_runtime.h", "-x", "c++"]
     units = [
         build_native.Unit("fibers", SHIM / "fibers.cpp", command),
@@ -51,7 +51,7 @@ def build_shim(folder, edited_headers=None):
         edited = edited_headers and (edited_headers / "cuda" / f"{source.stem}.cuh").exists()
         flags = ["-iquote", str(edited_headers)] if edited else []
         units.append(build_native.Unit(source.stem, source, [*device, *flags]))
-    build_native.link(units, [*COMPILER, *FLAGS], folder / "_cuda.so", folder / "cuda")
+    build_native.link(units, [*COMPILER, *checks], folder / "_cuda.so", folder / "cuda")
 
 
 def run_tests(folder, *arguments):
