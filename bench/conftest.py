@@ -14,11 +14,15 @@ _QUICK = (
 def pytest_addoption(parser):
     parser.addoption("--report", help="a JSON file to which each benchmark is added as it ends")
     parser.addoption("--quick", action="store_true", help="only a subset of about two minutes")
+    parser.addoption("--select", default="", help="a regular expression for the benchmarks' ids")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         items[:] = [item for item in items if re.search(_QUICK, item.name)]
+    if pattern := config.getoption("--select"):
+        ids = {item: item.name.partition("[")[2].removesuffix("]") for item in items}
+        items[:] = [item for item in items if re.search(pattern, ids[item])]
     for item in items:
         if "benchmark" in item.fixturenames:
             item.add_marker(pytest.mark.benchmark(timer=machine.clock))

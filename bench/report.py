@@ -18,7 +18,7 @@ _SECTIONS = {
     "Training steps": r".*-step",
     "Networks": r"trans4pass|segformer|danet|fanet|erfnet|enet",
     "Other libraries' networks": r"any-",
-    "The command": r"segment|help|first|import",
+    "The command": r"segment|stream|help|first|import",
     "Modules": r"",
 }
 
@@ -54,6 +54,7 @@ def _line(work, works):
         "Ours": f"{_ms(ours['median'])} ±{ours['iqr'] / ours['median'] / 2:.0%}",
         "CUDA backend": _ms(rows["ours-cuda"]["median"]) if "ours-cuda" in rows else "",
         "Eager": _ms(rows["ours-eager"]["median"]) if "ours-eager" in rows else "",
+        "Compiled": _ms(rows["ours-compiled"]["median"]) if "ours-compiled" in rows else "",
         "Engine": _ms(rows["ours-engine"]["median"]) if "ours-engine" in rows else "",
         "Peers": ", ".join(f"{row['who']} {_ms(row['median'])}" for row in others),
         "Speed-up": f"{others[0]['median'] / ours['median']:.2f}" if others else "",

@@ -1,7 +1,7 @@
 import pytest
 
 from harness.measure import measure, runs
-from harness.model_cases import HALF_INFERENCE, INFERENCE, TEN_TIMES, TRAINING
+from harness.model_cases import GPU_TRAINING, HALF_INFERENCE, INFERENCE, TEN_TIMES, TRAINING
 
 ON_A_GPU = {
     name: INFERENCE[name] for name in ("trans4pass_tiny", "danet", "fanet", "erfnet", "enet")
@@ -15,7 +15,7 @@ ON_A_GPU = {
         *runs(TEN_TIMES, "cpu", only=["ours"]),
         *runs(TRAINING, "cpu", [2]),
         *runs(HALF_INFERENCE, "cuda"),
-        *runs({"trans4pass_tiny-step": TRAINING["trans4pass_tiny-step"]}, "cuda", [2]),
+        *runs(GPU_TRAINING, "cuda", [2]),
         *runs(ON_A_GPU, "cuda", only=("ours", "ours-eager", "ours-engine", "plain")),
     ],
 )

@@ -35,6 +35,8 @@ class Boundary(Case):
 class Regions(Boundary):
     """From probabilities to each pixel's score."""
 
+    can_be_captured = False  # The number of regions comes back to the host.
+
     def draw(self, batch, normal):
         return super().draw(batch, normal) | {"classes": (3 * normal(19, *self.size)).softmax(0)}
 

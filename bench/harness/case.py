@@ -1,5 +1,6 @@
 """What the suites need to know of a piece of work, and the parts that its kinds share."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -31,6 +32,24 @@ def compiled(function, devices=("cpu", "cuda")):
     return Contender(prepare, devices)
 
 
+def compiled_with_graphs(function, context=contextlib.nullcontext):
+    """`torch.compile` with CUDA graphs. It is called in `context`, which it cannot trace."""
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    fast = torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead")
+
+    def run(**operands):
+        torch.compiler.cudagraph_mark_step_begin()
+        with context():
+            result = fast(**operands)
+        assert not counters["inductor"]["cudagraph_skips"], "it runs without CUDA graphs"
+        return result
+
+    return run
+
+
 def on_backend(name, function):
     """One of our GPU backends, where another would be chosen."""
 
@@ -49,6 +68,8 @@ class Case:
     flops = None
     only_backward = False
     can_be_captured = True  # in a CUDA graph
+    # What cuDNN's default, TF32, may add to the errors of the output and of the gradients.
+    tf32_errors = (0, 0)
 
     def tolerance(self, dtype):
         return _TOLERANCE[dtype]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from harness import machine
+from harness import jobs, machine
 
 OURS = ("ours", "ours-cuda")
 HALF_TOO = ("float32", "float16")
@@ -59,6 +59,18 @@ def measure(benchmark, case, run):
         _measure(benchmark, case, run)
 
 
+@contextlib.contextmanager
+def without_tf32():
+    """cuDNN's convolutions round float32 operands to TF32 unless told not to."""
+    convolutions = torch.backends.cudnn.conv
+    previous, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = previous
+
+
+@without_tf32()
 def _check(case, run, operands, output, gradients, upstream):
     """`gradients` are by the operands that need one, and then by the case's parameters."""
     if (run.who, run.dtype) in case.inexact:
@@ -71,7 +83,8 @@ def _check(case, run, operands, output, gradients, upstream):
     }
     with torch.set_grad_enabled(run.backward):
         expected = case.trusted(**exact)
-    assert case.error(output, expected.detach()) < case.tolerance(run.dtype)
+    of_output, of_gradients = case.tf32_errors if run.device == "cuda" else (0, 0)
+    assert case.error(output, expected.detach()) < case.tolerance(run.dtype) + of_output
     if not run.backward:
         return
     leaves = {name: each for name, each in exact.items() if each.requires_grad}
@@ -84,7 +97,8 @@ def _check(case, run, operands, output, gradients, upstream):
             for side in (gradients, wanted)
         ]
     for name, pair in pairs.items():
-        assert case.error(*pair) < case.gradient_tolerance(run.dtype), f"the gradient by {name}"
+        tolerance = case.gradient_tolerance(run.dtype) + of_gradients
+        assert case.error(*pair) < tolerance, f"the gradient by {name}"
 
 
 def _measure(benchmark, case, run):
@@ -94,7 +108,7 @@ def _measure(benchmark, case, run):
     function = case.contenders()[run.who].prepare(operands)
     for each in sources:
         each.requires_grad_()
-    output = function(**operands).detach()
+    output = function(**operands).detach().clone()  # A CUDA graph would write over it.
     sources += case.parameters() if run.backward else []
     upstream = torch.randn_like(output) if run.backward else None
 
@@ -109,24 +123,29 @@ def _measure(benchmark, case, run):
         return
     _check(case, run, operands, output, gradients, upstream)
     del gradients
+    results = output.nbytes + sum(each.nbytes for each in sources)
+    flops = case.flops and run.who == "ours" and not run.backward and case.flops(run.batch)
+    with jobs.alone():
+        metadata = _time(benchmark, case, run, function, call, seconds)
+        if flops:
+            moved = results + sum(each.nbytes for each in operands.values())
+            gemm_dtype = getattr(torch, getattr(case, "precision", run.dtype))
+            gemm_dtype = gemm_dtype if gemm_dtype.is_floating_point else torch.float32
+            metadata["roofline"] = machine.roofline_seconds(flops, moved, run.device, gemm_dtype)
+    benchmark.extra_info.update(run._asdict(), **metadata, results=results)
+
+
+def _time(benchmark, case, run, function, call, seconds):
+    """`seconds` are those of a first call."""
     if seconds < 0.5 or run.device == "cuda" or run.who == "compiled":
-        seconds = machine.median_seconds(call, rounds=1)
+        seconds = machine.median_seconds(call, rounds=3 if run.device == "cuda" else 1)
     calls = max(1, min(20, int(0.004 / seconds)))
     budget = 0.04 if run.device == "cuda" else 1.0
     benchmark.group = run.work
     rounds = max(3, min(100, int(budget / seconds / calls)))
     benchmark.pedantic(call, rounds=rounds, iterations=calls)
-
-    results = output.nbytes + sum(each.nbytes for each in sources)
     getattr(function, "release", lambda: None)()  # Memory that it keeps would be used unseen.
-    metadata = {**run._asdict(), "peak": machine.peak_bytes(call, run.device), "results": results}
-    if case.flops and run.who == "ours" and not run.backward:
-        moved = results + sum(each.nbytes for each in operands.values())
-        gemm_dtype = getattr(torch, getattr(case, "precision", run.dtype))
-        gemm_dtype = gemm_dtype if gemm_dtype.is_floating_point else torch.float32
-        metadata["roofline"] = machine.roofline_seconds(
-            case.flops(run.batch), moved, run.device, gemm_dtype
-        )
+    metadata = {"peak": machine.peak_bytes(call, run.device)}
     if run.device == "cuda" and case.can_be_captured:
         metadata["graph"] = machine.graph_seconds(call, calls)
-    benchmark.extra_info.update(metadata)
+    return metadata

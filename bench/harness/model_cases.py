@@ -1,5 +1,7 @@
 """Whole networks: image to labels beside the runtimes, and a training step beside PyTorch."""
 
+import contextlib
+import copy
 import functools
 import tempfile
 from dataclasses import dataclass
@@ -12,13 +14,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pano_kernels as pk
 from harness import runtimes
-from harness.case import Case, Contender
+from harness.case import Case, Contender, compiled_with_graphs
 from harness.module_cases import Module, without_our_kernels
 from pano_kernels.nn import deform
 from pano_kernels.ops import fused
 from pano_models import create_model, optimize
 from pano_models.networks import mit
 from support import lively
+
+# Over twice the share of labels that change when a CPU rounds each convolution's operands to TF32.
+# With random weights, the deep convolutional networks amplify any rounding.
+_TF32_LABEL_ERRORS = {"danet": 0.22, "erfnet": 0.25, "enet": 0.07, "fanet": 0.03}
 
 
 class _Labels(torch.nn.Module):
@@ -77,9 +83,14 @@ class Inference(Case):
     can_be_captured = False  # Ours replays a graph of its own.
 
     @property
+    def tf32_errors(self):
+        return _TF32_LABEL_ERRORS.get(self.name, 0.005), 0
+
+    @property
     def inexact(self):
-        """OpenVINO rounds our export's coordinates to bfloat16 too, which ruins the labels."""
-        return [("openvino", "float32")] if self.precision == "bfloat16" else []
+        """They round coordinates to half precision too, which ruins the labels."""
+        peer = {"bfloat16": "openvino", "float16": "compiled-half"}.get(self.precision)
+        return [(peer, "float32")]
 
     @property
     def model(self):
@@ -90,7 +101,7 @@ class Inference(Case):
 
     def tolerance(self, dtype):
         """Of labels that differ. Random weights leave many pixels close to a tie."""
-        return 2e-3 if self.precision == "float32" else 0.2
+        return {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.2}[self.precision]
 
     def flops(self, batch):
         """The published network's, before any rewrite."""
@@ -105,13 +116,8 @@ class Inference(Case):
     def trusted(self, x):
         return _labels(self.name, self.size, x.device, len(x))
 
-    def _plain(self, x):
-        with without_our_kernels(), self._autocast(x):
-            return self.model.to(x.device).predict(x)
-
-    def _autocast(self, x):
-        dtype = getattr(torch, self.precision)
-        return torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32)
+    def _plain(self, operands):
+        return without_our_kernels()(self.model.to(operands["x"].device).predict)
 
     def _optimized(self, operands):
         if self.precision == "bfloat16" and not operands["x"].is_cuda and not fused.has_bfloat16():
@@ -133,8 +139,18 @@ class Inference(Case):
         return lambda x: engine(x)
 
     def _compiled(self, operands):
-        torch.compiler.reset()
-        return torch.compile(self._plain)
+        """Under autocast, where torchvision's op runs in float32."""
+        model, dtype = self.model.to(operands["x"].device), getattr(torch, self.precision)
+
+        def predict(x):
+            with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
+                return model.predict(x)
+
+        return compiled_with_graphs(predict, without_our_kernels)
+
+    def _compiled_half(self, operands):
+        model = copy.deepcopy(self.model).to(operands["x"].device, torch.float16)
+        return compiled_with_graphs(lambda x: model.predict(x.half()), without_our_kernels)
 
     def contenders(self):
         found = {
@@ -142,6 +158,8 @@ class Inference(Case):
             "compiled": Contender(self._compiled, ("cuda",), backward=False),
             "ours-engine": Contender(self._engine, ("cuda",), backward=False),
         }
+        if self.precision == "float16":
+            found["compiled-half"] = Contender(self._compiled_half, ("cuda",), backward=False)
         exact = self.precision == "float32"
         if exact and self.size == (400, 2048):
             eager = Contender(
@@ -149,7 +167,7 @@ class Inference(Case):
             )
             found |= {
                 "ours-eager": eager,
-                "plain": Contender(lambda _: self._plain, backward=False),
+                "plain": Contender(self._plain, backward=False),
             }
         for suffix in ("", "-operator") if "trans4pass" in self.name else ("",):
             make = lambda _, suffix=suffix: _exported(Inference(self.name, self.size), bool(suffix))  # noqa: E731
@@ -161,13 +179,15 @@ class Inference(Case):
 
 @functools.lru_cache(1)
 def _network(name):
-    return lively.network(name)
+    with pk.use_backend("reference"):  # A peer needs no build.
+        return lively.network(name)
 
 
 @functools.lru_cache(1)
 def _labels(name, size, device, batch):
     x = Inference(name, size).operands(batch, device)["x"]
-    return _network(name).to(device).predict(x)
+    with without_our_kernels() if x.is_cuda else contextlib.nullcontext():
+        return _network(name).to(device).predict(x)
 
 
 class Training(Module):
@@ -176,14 +196,39 @@ class Training(Module):
     only_backward, can_be_captured = True, False
 
     def apply(self, module, x):
-        target = torch.zeros_like(x[:, 0], dtype=torch.int64)
         torch.manual_seed(0)
-        heads = module.train().heads(x)
-        return sum(module.loss(each, target) for each in heads[:2] if each is not None)
+        return _loss(module.train(), x)
+
+
+class GpuTraining(Training):
+    """Without stochastic depth, for which compiled code would draw other numbers."""
+
+    def apply(self, module, x):
+        return _loss(module, x)
+
+    @functools.cached_property
+    def module(self):
+        module = super().module.train()
+        for block in module.modules():
+            if isinstance(block, mit.Block):
+                block.drop = 0
+        return module
+
+    def _compiled(self, context, operands):
+        module = self.on(operands["x"].device)
+        return compiled_with_graphs(lambda x: _loss(module, x), context)
 
     def contenders(self):
-        compiled = Contender(lambda _: torch.compile(self.trusted), ("cuda",))
-        return {**super().contenders(), "compiled": compiled}
+        contexts = {"compiled": without_our_kernels, "ours-compiled": contextlib.nullcontext}
+        return super().contenders() | {
+            who: Contender(functools.partial(self._compiled, each))
+            for who, each in contexts.items()
+        }
+
+
+def _loss(module, x):
+    target = torch.zeros_like(x[:, 0], dtype=torch.int64)
+    return sum(module.loss(each, target) for each in module.heads(x)[:2] if each is not None)
 
 
 TRANS4PASS = (
@@ -213,4 +258,7 @@ HALF_INFERENCE = {"trans4pass_tiny-float16": Inference("trans4pass_tiny", precis
 TRAINING = {
     f"{name}-step": Training(functools.partial(create_model, name), 3, (512, 512))
     for name in ("trans4pass_tiny", "trans4pass_plus_tiny", *OTHERS)
+}
+GPU_TRAINING = {
+    "trans4pass_tiny-step": GpuTraining(lambda: create_model("trans4pass_tiny"), 3, (512, 512))
 }

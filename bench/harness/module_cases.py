@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from unittest import mock
 
 import pytest
 import torch
@@ -16,23 +15,39 @@ from pano_models.networks import layers
 
 
 def _torchvision_conv(*arguments, wrap):
-    return pytest.importorskip("torchvision").ops.deform_conv2d(*arguments)
+    import torchvision
+
+    dtype = arguments[0].dtype
+    if torch.is_autocast_enabled(arguments[0].device.type):  # Its own rule, which compiling loses.
+        arguments = [each.float() if torch.is_tensor(each) else each for each in arguments]
+    return torchvision.ops.deform_conv2d(*arguments).to(dtype)
 
 
 def _torchvision_mlp(input, offset, weight, bias, mask, wrap):
-    return pytest.importorskip("torchvision").ops.deform_conv2d(
-        input, offset, weight[..., None, None], bias, mask=mask
-    )
+    return _torchvision_conv(input, offset, weight[..., None, None], bias, 1, 0, 1, mask, wrap=wrap)
+
+
+def _not_recomputed(run, x, **_):
+    return run(x)
+
+
+@functools.cache
+def _require_torchvision():
+    pytest.importorskip("torchvision")
 
 
 @contextlib.contextmanager
 def without_our_kernels():
-    with (
-        pk.use_backend("reference"),
-        mock.patch.multiple(deform, deform_conv2d=_torchvision_conv, deform_mlp=_torchvision_mlp),
-        mock.patch.object(layers, "checkpoint", lambda run, x, **_: run(x)),
-    ):
-        yield
+    """By hand, since `mock.patch` would add a measurable time to each of a peer's calls."""
+    _require_torchvision()
+    ours = deform.deform_conv2d, deform.deform_mlp, layers.checkpoint
+    deform.deform_conv2d, deform.deform_mlp = _torchvision_conv, _torchvision_mlp
+    layers.checkpoint = _not_recomputed
+    try:
+        with pk.use_backend("reference"):
+            yield
+    finally:
+        deform.deform_conv2d, deform.deform_mlp, layers.checkpoint = ours
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,8 @@ class Module(Case):
     build: Callable
     channels: int
     size: tuple[int, int]
+
+    tf32_errors = (1e-3, 0.06)
 
     def draw(self, batch, normal):
         return {"x": normal(batch, self.channels, *self.size)}
@@ -60,7 +77,12 @@ class Module(Case):
 
     def ours(self, x):
         with torch.set_grad_enabled(x.requires_grad):
-            return self.apply(self.module.to(x.device), x)
+            return self.apply(self.on(x.device), x)
+
+    def on(self, device):
+        """`to` alone would visit every parameter, inside the timed call."""
+        is_there = next(self.module.parameters()).device == device
+        return self.module if is_there else self.module.to(device)
 
     def apply(self, module, x):
         return module(x)

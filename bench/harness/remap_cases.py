@@ -86,7 +86,8 @@ class Remap(Resampling):
     def with_grid(self, operands):
         # The peer is spared the conversion: its "coordinates" are the grid itself.
         ready = grid_of(operands["coords"], self.size).to(operands["image"].dtype)
-        return lambda image, coords: self.sample(image, _Substitute.apply(coords, ready))
+        slope = 2 / operands["coords"].new_tensor(self.size[::-1])
+        return lambda image, coords: self.sample(image, _Substitute.apply(coords, ready, slope))
 
     def with_opencv(self, operands, fixed):
         cv2, nearest = opencv(), self.mode == "nearest"
@@ -102,15 +103,16 @@ class Remap(Resampling):
 
 
 class _Substitute(torch.autograd.Function):
-    """Gives `ready` in place of a tensor, and that tensor the gradient, both for free."""
+    """Gives `ready` for free in place of a tensor, of which it is a linear function."""
 
     @staticmethod
-    def forward(ctx, tensor, ready):
+    def forward(ctx, tensor, ready, slope):
+        ctx.slope = slope
         return ready.view_as(ready)
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient, None
+        return gradient * ctx.slope, None, None
 
 
 TUNED = {

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from harness import jobs
 from pano_kernels.files import atomic_write
 
 
@@ -12,9 +13,16 @@ def read(path):
 
 
 def update(path, section, entries):
-    """Add entries to a section, one a line, so that git shows what changed."""
-    report = read(path)
-    report.setdefault(section, {}).update(entries)
+    """Add entries to a section. Several processes may do so at once."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with jobs.locked(Path(path).parent):
+        report = read(path)
+        report.setdefault(section, {}).update(entries)
+        _write(path, report)
+
+
+def _write(path, report):
+    """One entry a line, so that git shows what changed."""
 
     def lines(value):
         if not isinstance(value, dict):
@@ -23,6 +31,5 @@ def update(path, section, entries):
         return "{\n" + ",\n".join(rows) + "\n }"
 
     text = ",\n".join(f" {json.dumps(key)}: {lines(value)}" for key, value in report.items())
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(Path(path)) as temporary:
         temporary.write_text("{\n" + text + "\n}\n")

@@ -3,6 +3,8 @@
 import re
 
 _MEGABYTE = 10**6
+# The most launches and bytes for a frame of 400×2048 to labels, on a GPU in float16.
+FRAME_COUNTS = {"trans4pass_tiny": (120, 1200 * _MEGABYTE)}
 
 
 def peers(rows, pattern=".*"):
@@ -80,9 +82,10 @@ TARGETS = [
     (r"cpu-segment-", "90% of the model", faster(0.9)),
     (r"cpu-import", "0.2 s", _within(0.2)),
     (r"cpu-help", "0.3 s", _within(0.3)),
-    (r"cuda-trans4pass_tiny-float16", "500 FPS", _within(1 / 500)),
-    (r"cuda-trans4pass_tiny-(float16|step)", "2× compiled", faster(2, "compiled")),
-    (rf"cuda-{_SPECIFIED}", "3× torchvision", faster(3, "torchvision")),
+    (r"cuda-trans4pass_tiny-float16", "1,000 FPS", _within(1 / 1000)),
+    (r"cuda-trans4pass_tiny-(float16|step)", "2× compiled", faster(2, "compiled.*")),
+    (rf"cuda-{_SPECIFIED}.*forward", "5× torchvision", faster(5, "torchvision")),
+    (rf"cuda-{_SPECIFIED}.*backward", "3× torchvision", faster(3, "torchvision")),
     (rf"cuda-{_SPECIFIED}", "2× compiled", faster(2, "compiled")),
     (rf"cuda-{_SPECIFIED}", "half the memory", _leaner(2, "torchvision")),
     (rf"cuda-{_SPECIFIED}", "CUDA C++ 1.5×", faster(1.5, "torchvision", "ours-cuda")),
