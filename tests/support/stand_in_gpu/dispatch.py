@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from support.stand_in_gpu import runtime
-from support.stand_in_gpu.tensors import CPU, has_data, is_gpu, place_of, put
+from support.stand_in_gpu.tensors import CPU, HOST, has_data, is_gpu, place_of, put
 
 aten = torch.ops.aten
 _ALLOCATIONS = (
@@ -35,21 +35,17 @@ def _written(op, args, kwargs):
     return _tensors([given.get(name) for name in mutable])
 
 
-def _place_of_results(op, operands, kwargs):
-    places = {place_of(x) for x in operands}
-    if is_gpu(device := kwargs.get("device")):
+def _place_of_results(operands, kwargs):
+    places, device = {place_of(x) for x in operands}, kwargs.get("device")
+    if is_gpu(device):
         return "gpu"
-    if op.overloadpacket is aten._to_copy and device == CPU and "layout" not in kwargs:
-        return "pinned" if kwargs.get("non_blocking") and "gpu" in places else "host"
-    if kwargs.get("pin_memory"):
+    if kwargs.get("pin_memory") or (device == HOST and kwargs.get("non_blocking")):
         return "pinned"
-    if device is not None and device != CPU:
+    if device not in (None, CPU):
         return "host"
-    # Python's bindings pass pin_memory, and ATen's own calls do not.
-    if "gpu" in places and not (
-        device == CPU and "pin_memory" in kwargs and "layout" not in kwargs
-    ):
+    if "gpu" in places:
         return "gpu"
+    # Python's bindings pass pin_memory, and ATen's own calls do not.
     return "any" if places <= {"any"} and "pin_memory" not in kwargs else "host"
 
 
@@ -88,8 +84,8 @@ class Dispatch(TorchDispatchMode):
         if op.is_view or op.overloadpacket in _ALIASES:
             return op(*args, **kwargs)
         operands = _tensors((args, kwargs))
-        place = _place_of_results(op, operands, kwargs)
-        if is_gpu(kwargs.get("device")):
+        place = _place_of_results(operands, kwargs)
+        if kwargs.get("device") == HOST or is_gpu(kwargs.get("device")):
             kwargs = {**kwargs, "device": CPU}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}

@@ -10,7 +10,8 @@ from torch._C import TensorBase
 from support.stand_in_gpu import runtime
 from support.stand_in_gpu.runtime import GPU
 
-CPU = torch.device("cpu")
+CPU = torch.device("cpu")  # To ATen, also the device of every tensor on the stand-in.
+HOST = torch.device("cpu", 0)  # The CPU, where a caller has named it.
 
 
 def has_data(x):
@@ -47,7 +48,8 @@ def _to(x, *args, copy=False, **kwargs):
     options = {"dtype": dtype, "non_blocking": non_blocking, "memory_format": layout}
     if device is None or device.type == x.device.type:
         return TensorBase.to(x, copy=copy, **options)
-    return torch.ops.aten._to_copy(x, device=GPU if is_gpu(device) else device, **options)
+    target = {"cuda": GPU, "cpu": HOST}.get(device.type, device)
+    return torch.ops.aten._to_copy(x, device=target, **options)
 
 
 def _numpy(x, force=False):
@@ -83,6 +85,14 @@ def _new_tensor(x, data, dtype=None, device=None):
     return torch.tensor(data, dtype=dtype or x.dtype, device=device or x.device)
 
 
+class _Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls, CPU if is_gpu(device) else device)
+
+    def __init__(self, device="cpu"):
+        pass
+
+
 def _wrapper(cls, *args, device=None, **kwargs):
     """Such as the tensors of a tracer."""
     x = TensorBase._make_wrapper_subclass(
@@ -110,3 +120,4 @@ def patches():
         "_make_wrapper_subclass": staticmethod(_wrapper),
     }  # fmt: skip
     yield torch, {name: _from_data(getattr(torch, name)) for name in ("tensor", "as_tensor")}
+    yield torch, {"Generator": _Generator}
