@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops._core import native
+from pano_kernels.ops._core import native, tensors
 from pano_kernels.ops.fused import packing
 from pano_kernels.ops.fused.definition import (
     FusedOp,
@@ -21,6 +21,13 @@ from pano_kernels.ops.fused.definition import (
 
 def _affine(weight: Tensor, bias: Tensor) -> tuple[native.View | None, ...]:
     return native.views(*(packing.once(packing.padded, each)[None] for each in (weight, bias)))
+
+
+def standardized(x: Tensor, epsilon: float) -> Tensor:
+    """After a LayerNorm without weights, unless `epsilon` is negative."""
+    if epsilon < 0:
+        return x
+    return F.layer_norm(x.movedim(1, 3), x.shape[1:2], eps=epsilon).movedim(3, 1)
 
 
 @dataclass(kw_only=True)
@@ -61,6 +68,9 @@ class GroupNormAffine(Layer):
             raise ValueError(f"groups must divide {channels} channels, got {self.groups}")
         return len(self.input), channels, 1, 2
 
+    def dtype(self) -> torch.dtype:
+        return tensors.compute_dtype(self.input.dtype)
+
     def reference(self) -> Tensor:
         grouped = self.input.unflatten(1, (self.groups, -1))
         variance, mean = torch.var_mean(grouped, (2, 3, 4), correction=0)
@@ -75,5 +85,7 @@ class GroupNormAffine(Layer):
         native.run_on_cpu("group_norm_affine", (), sizes, native.view(x), *rest)
 
 
-layer_norm = FusedOp("layer_norm", LayerNorm)
-group_norm_affine = FusedOp("group_norm_affine", GroupNormAffine)
+layer_norm = FusedOp("layer_norm", LayerNorm, triton="triton_backend:layer_norm")
+group_norm_affine = FusedOp(
+    "group_norm_affine", GroupNormAffine, triton="triton_backend:group_norm_affine"
+)
