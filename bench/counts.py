@@ -25,7 +25,7 @@ NETWORKS = (
 
 def moved_bytes(launch):
     """A broadcast operand is read once, and so is one that is passed twice."""
-    distinct = {(x.data_ptr(), x.shape, x.stride()): x for x in launch.tensors}
+    distinct = {(x.data_ptr(), x.shape, x.stride()): x for x in (*launch.reads, *launch.writes)}
     return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in distinct.values())
 
 
@@ -43,7 +43,7 @@ def frame_launches(name, size=(400, 2048)):
         stand_in_gpu.installed(),
         # These checks would run each kernel on the interpreter, at full size.
         mock.patch("pano_kernels.inference.functional.verify"),
-        mock.patch("pano_kernels.inference.plan.check_kernels", return_value=[], create=True),
+        mock.patch("pano_kernels.inference.plan.check_kernels", return_value=[]),
     ):
         fast = optimize(model.cuda(), dtype=torch.float16)
         x = torch.zeros(1, *size, 3, device="cuda").permute(0, 3, 1, 2)

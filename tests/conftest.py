@@ -90,6 +90,17 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def stand_in_pascal(request):
+    """For tests of whole networks: the stand-in then runs them without Triton's interpreter."""
+    with contextlib.ExitStack() as stack:
+        if request.config.getoption("--stand-in-gpu"):
+            from support import stand_in_gpu
+
+            stack.enter_context(stand_in_gpu.as_chip(stand_in_gpu.runtime.PASCAL))
+        yield
+
+
+@pytest.fixture
 def real_gpu(request):
     """For what the stand-in does not model: tensor cores, races, and other libraries' GPU code."""
     if request.config.getoption("--stand-in-gpu"):

@@ -171,6 +171,7 @@ def test_a_library_that_fails_to_load_is_named(fault, pano, path, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("real_gpu")
 def test_a_real_engine_agrees(path, trt):
     module, x = nn.Conv2d(4, 4, 3), torch.randn(1, 4, 9, 17)
     to_onnx(module, (x,), path, installation.target_of(installation.library()).name)

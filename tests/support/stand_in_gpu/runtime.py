@@ -14,9 +14,8 @@ from typing import NamedTuple
 import torch
 
 GPU = torch.device("cuda", 0)
-_H100 = types.SimpleNamespace(
-    name="a stand-in GPU", major=9, minor=0, multi_processor_count=132, total_memory=80 * 2**30
-)
+PASCAL = types.SimpleNamespace(name="a stand-in GPU", major=6, minor=1, multi_processor_count=28)
+HOPPER = types.SimpleNamespace(name="a stand-in GPU", major=9, minor=0, multi_processor_count=132)
 
 
 class Race(AssertionError):
@@ -25,7 +24,8 @@ class Race(AssertionError):
 
 class Launch(NamedTuple):
     name: str
-    tensors: list  # its operands and results
+    reads: list
+    writes: list
     run: Callable[[], object]
 
 
@@ -51,6 +51,8 @@ class Stream:
     def wait_event(self, event):
         with _lock:
             self.clock |= event.clock
+        if event.graph is not None and event.graph.is_capturing:  # A fork joins the capture.
+            self.graph = event.graph
 
     def wait_stream(self, other):
         self.wait_event(other)
@@ -65,11 +67,12 @@ class Stream:
 
 class Event:
     def __init__(self, **_):
-        self.clock = collections.Counter()
+        self.clock, self.graph = collections.Counter(), None
 
     def record(self, stream=None):
+        stream = stream or _thread.stream
         with _lock:
-            self.clock = (stream or _thread.stream).clock.copy()
+            self.clock, self.graph = stream.clock.copy(), stream.graph
 
     def wait(self, stream=None):
         (stream or _thread.stream).wait_event(self)
@@ -127,35 +130,42 @@ def access(name, reads, writes, on_host=False):
 
 def launch(name, reads, writes, run):
     """Runs a kernel on the current stream, or else adds it to the graph being captured."""
-    if (graph := _thread.stream.graph) is not None:
-        graph.add(Launch(name, [*reads, *writes], run), writes)
-    else:
-        access(name, reads, writes)
+    access(name, reads, writes)
+    if (graph := _thread.stream.graph) is None:
         run()
+    else:
+        graph.launches.append(Launch(name, reads, writes, run))
 
 
 class CUDAGraph:
     """Replays the kernels that it captured, on the same memory, without the Python between them."""
 
     def __init__(self):
-        self.launches, self.kept, self._writes = [], [], []
-
-    def add(self, launch, writes):
-        self.launches.append(launch)
-        self._writes.append(writes)
+        self.launches, self.kept, self.is_capturing = [], [], False
 
     def capture_begin(self, **_):
         if _thread.stream is _Thread.stream:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
-        _thread.stream.graph = self
+        _thread.stream.graph, self.is_capturing = self, True
 
     def capture_end(self):
-        _thread.stream.graph = None
+        origin, self.is_capturing = _thread.stream, False
+        streams = [each for each in _streams if each.graph is self]
+        for each in streams:
+            each.graph = None
+        if any(origin.clock[each] < each.clock[each] for each in streams):
+            raise RuntimeError("CUDA error: capturing stream has unjoined work")
+        with _lock:  # None of that work is pending, since none was queued.
+            _host.__ior__(origin.clock)
 
     def replay(self):
-        with torch._C._DisableTorchDispatch(), torch.inference_mode():
-            for each, writes in zip(self.launches, self._writes):
-                launch(each.name, each.tensors, writes, each.run)
+        def run():
+            with torch._C._DisableTorchDispatch(), torch.inference_mode():
+                for each in self.launches:
+                    each.run()
+
+        reads = [x for each in self.launches for x in each.reads]
+        launch("a CUDA graph", reads, [x for each in self.launches for x in each.writes], run)
 
 
 @contextlib.contextmanager
@@ -176,10 +186,11 @@ def _nothing(*_, **__):
 def patches():
     yield torch.cuda, {
         "Stream": Stream, "Event": Event, "CUDAGraph": CUDAGraph, "graph": _capturing,
+        "default_stream": lambda device=None: _Thread.stream,
         "stream": _on_stream, "current_stream": current_stream, "synchronize": _synchronize,
         "is_current_stream_capturing": lambda: _thread.stream.graph is not None,
         "is_available": lambda: True, "device_count": lambda: 1, "current_device": lambda: 0,
-        "device": lambda _: contextlib.nullcontext(), "get_device_properties": lambda _=0: _H100,
+        "device": lambda _: contextlib.nullcontext(),
         "_lazy_init": _nothing, "_sleep": _nothing, "empty_cache": _nothing,
     }  # fmt: skip
     yield torch._C, {
