@@ -74,6 +74,13 @@ def test_fast_accumulators_pass_the_range_of_float16(backend):
     compare.assert_close(output, torch.full((1, 2, 1, 1), 512 * 1000 / 128))
 
 
+def test_averaged_fast_attention_divides_before_float16(backend):
+    """The sum over the keys is 512,000, and their mean is each value."""
+    key = torch.ones(1, 1, 16, 32, dtype=torch.half, device=backend.device)
+    output = pk.fast_attention(key, key, torch.full_like(key, 1000), averaged=True)
+    compare.assert_close(output, torch.full(key.shape, 1000.0))
+
+
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 def test_portable_path_in_strips(backend, layout, monkeypatch):
