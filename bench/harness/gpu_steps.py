@@ -14,7 +14,7 @@ _EACH_KERNEL = (
     " or (fused_triton and not prologues and not whole_range)",
 )  # fmt: skip
 _MODEL_TESTS = tuple(
-    f"tests/models/test_{name}.py" for name in ("networks", "optimize", "predictor")
+    f"tests/models/test_{name}.py" for name in ("networks", "optimize", "pipeline_on_gpu")
 )
 
 # The work that has a target, as patterns for the benchmarks' names.

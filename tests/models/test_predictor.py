@@ -12,10 +12,11 @@ from PIL import Image
 
 from pano_kernels.export import to_onnx
 from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
-from pano_models import Heads, Predictor, Segmenter, demo, load_model, optimize
+from pano_models import Predictor, demo, load_model, optimize
 from pano_models.deployment import Pipeline
 from pano_models.errors import NotOptimizedWarning
 from pano_models.street import Street, render
+from support.brightest import Brightest, solid
 
 YAWS = {"front": 0, "right": 100, "left": -100}
 RIG = Rig(Camera.from_fov(64, 48, 100, yaw_deg=yaw, name=name) for name, yaw in YAWS.items())
@@ -27,26 +28,9 @@ FRAMES = {
 FRAME = FRAMES["front"]
 
 
-class Brightest(Segmenter):
-    """A pixel's label is its brightest channel."""
-
-    def __init__(self):
-        super().__init__(3)
-        self.identity = torch.nn.Conv2d(3, 3, 1, bias=False)
-        torch.nn.init.dirac_(self.identity.weight)
-
-    def run(self, x, aux):
-        x = self.identity(x)
-        return Heads(x, None, x, x)
-
-
 class Untraceable(Brightest):
     def run(self, x, aux):
         return super().run(x if x.sum().item() > -1 else -x, aux)
-
-
-def solid(channel, size=(6, 8)):
-    return np.broadcast_to(np.eye(3, dtype=np.uint8)[channel % 3] * 200, (*size, 3)).copy()
 
 
 def plain_labels(frame):
@@ -340,12 +324,3 @@ def test_an_error_comes_after_the_frames_before_it(fault, kind, brightest):
         next(stream)
     assert not prefetching()
     assert list(brightest.stream([])) == []
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_results_come_back_to_their_frames_device():
-    predictor = Predictor(Brightest(), device="cuda")
-    for device in ("cpu", "cuda"):
-        frames = (torch.tensor(solid(index, (400, 2048)), device=device) for index in range(30))
-        for index, labels in enumerate(predictor.stream(frames)):
-            assert (labels.device.type, labels.unique().tolist()) == (device, [index % 3])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pano_models.factory import create_model
-from pano_models.pipeline import models
+from pano_models.pipeline import models, replay
 from pano_models.pipeline.exported import open_runner
 from pano_models.progress import track
 from pano_models.sizes import parse_size
@@ -47,9 +47,10 @@ class Measurement(NamedTuple):
 def of_file(file: str, settings: Settings) -> Measurement:
     size, seconds, precision, device = settings
     if not models.is_exported(file):
-        x, model = settings.noise(), models.for_inference(file, device, precision)
+        predict = replay.replayed_predict(models.for_inference(file, device, precision))
+        call = functools.partial(predict, settings.noise())
         described = "{}x{}, {}".format(*settings.size_hw, precision)
-        return Measurement(described, device, latencies(lambda: model.predict(x), device, seconds))
+        return Measurement(described, device, latencies(call, device, seconds))
     if size or precision != "float32":
         raise ValueError(f"--size and --precision are for weights; {file} has its own")
     runner = open_runner(Path(file), device)
@@ -63,8 +64,9 @@ def of_networks(settings: Settings) -> Iterator[tuple[str, float, float]]:
     x, device, seconds = settings.noise(), settings.device, settings.seconds / 2
     for name in track(_NETWORKS, "Timing"):
         model = create_model(name).eval().to(device)
+        fast = replay.replayed_predict(models.for_inference(model, device, settings.precision))
         eager, optimized = (
-            float(np.median(latencies(functools.partial(each.predict, x), device, seconds)))
-            for each in (model, models.for_inference(model, device, settings.precision))
+            float(np.median(latencies(functools.partial(predict, x), device, seconds)))
+            for predict in (model.predict, fast)
         )
         yield name, eager, optimized

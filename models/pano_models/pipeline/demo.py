@@ -15,6 +15,7 @@ from pano_models.demo.sheet import draw
 from pano_models.evaluation import scores
 from pano_models.io import images, results
 from pano_models.pipeline.predictor import Predictor
+from pano_models.pipeline.replay import replayed_predict
 from pano_models.street import Street, render
 from pano_models.street.folders import three_cameras
 from pano_models.timing import latencies
@@ -58,7 +59,9 @@ def run(out: Path, device: torch.device) -> Outcome:
     )
     images.write(sheet, out, comment)
     stitch, x = functools.partial(stitcher, frames), model.preprocessing(panorama)
-    fast, plain = (functools.partial(each.predict, x) for each in (predictor.model, model))
+    fast, plain = (
+        functools.partial(each, x) for each in (replayed_predict(predictor.model), model.predict)
+    )
     times = {
         "Stitch three cameras": _times(stitch, stitch, device),
         "Segment": _times(fast, plain, device),

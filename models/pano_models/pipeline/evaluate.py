@@ -9,7 +9,7 @@ import torch
 
 from pano_models.data.dataset import open_for_model
 from pano_models.evaluation import Protocol, Scores, evaluate
-from pano_models.pipeline import models
+from pano_models.pipeline import models, replay
 
 
 def score(
@@ -21,7 +21,7 @@ def score(
         raise ValueError(f"--scales needs weights, since {weights} runs at one size")
     model = models.for_inference(weights, device, precision)
     data = open_for_model(model.classes, sources, split, classes=classes, class_map=class_map)
-    scores = evaluate(model, data, protocol)
+    scores = evaluate(replay.with_replayed_network(model), data, protocol)
     metadata = {
         "weights": weights,
         "precision": "the file's own" if models.is_exported(weights) else precision,

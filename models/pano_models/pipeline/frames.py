@@ -82,7 +82,8 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # Not of the usual priority, whose streams an optimized model may draw into a capture.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def _copy(self, frame: Frame) -> Tensor:
         if isinstance(frame, Tensor) and not frame.is_cpu:

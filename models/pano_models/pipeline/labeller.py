@@ -52,6 +52,13 @@ class Labeller:
             return Prediction([labels.byte(), (255 * entropy).round().byte()], image)
         return Prediction([model.predict(x, size, wrap=wrap).byte()], image)
 
+    def shrinks(self, frames: Sequence[Tensor], stitcher: Stitcher | None) -> bool:
+        """Whether an image is too large for the network, and so passes through the host."""
+        sizes: list[Sequence[int]] = [each.shape[2:] for each in frames]
+        if stitcher is not None and not self.per_camera:
+            sizes = [stitcher.target.size_hw]
+        return max(map(math.prod, sizes)) > (self.max_pixels or math.inf)
+
     def __call__(self, frames: Sequence[Tensor], stitcher: Stitcher | None) -> Prediction:
         """From RGB [B, 3, H, W] of 0 to 255: one, or one for each camera of `stitcher`."""
         if stitcher is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from pano_kernels.geometry import Rig, Stitcher
 from pano_models.errors import OptionError
 from pano_models.io.overlap import prefetch
-from pano_models.pipeline import devices, models
+from pano_models.pipeline import devices, models, replay
 from pano_models.pipeline.exported import Exported
 from pano_models.pipeline.frames import Frames, Uploader, adopt, check_stream, in_order
 from pano_models.pipeline.labeller import Labeller, Prediction, check_unnormalised
@@ -24,6 +25,11 @@ from pano_models.pipeline.stitching import Stitching
 class _Upload(NamedTuple):
     frames: list[Tensor]
     home: torch.device | None  # of the caller's tensors; None for arrays
+    launched: replay.Launched | None = None
+
+    @property
+    def is_from_host(self) -> bool:
+        return self.home is None or self.home.type == "cpu"
 
 
 class Predictor:
@@ -78,6 +84,9 @@ class Predictor:
             model.check_options(wrap=wrap, per_camera=per_camera, uncertainty=uncertainty)
             wraps = model.wraps
         wrap = wraps if wrap is None else wrap
+        is_whole = replay.can_replay(model) and replay.has_usual_steps(model)
+        self._replayer = replay.Replayer(model) if is_whole else None
+        model = self._replayer.model if self._replayer else replay.with_replayed_network(model)
         self._labeller = Labeller(model, wrap, per_camera, uncertainty, max_pixels)
         self._uploader = Uploader(self.device)
 
@@ -127,7 +136,8 @@ class Predictor:
         return self._stream(iter(frames))
 
     def _stream(self, source: Iterator[Frames]) -> Generator[Any]:
-        with contextlib.closing(prefetch(map(self._upload, source))) as uploads:
+        fetch = self._launch if replay.is_allowed() else self._upload
+        with contextlib.closing(prefetch(map(fetch, source))) as uploads:
             for upload in uploads:
                 yield self._result(upload)
 
@@ -136,22 +146,51 @@ class Predictor:
         home = ordered[0].device if isinstance(ordered[0], Tensor) else None
         return _Upload(self._uploader(ordered), home)
 
+    def _launch(self, frames: Frames) -> _Upload:
+        """Also queues any graph that fits, so that the GPU works while the caller does."""
+        upload = self._upload(frames)
+        if self._replayer is None:
+            return upload
+        launched = self._replayer.launch(upload.frames, False, to_host=upload.is_from_host)
+        return upload._replace(launched=launched)
+
     def _result(self, upload: _Upload) -> Any:
-        adopt(upload.frames)
+        if upload.launched:
+            maps = upload.launched.wait()
+        else:
+            adopt(upload.frames)
+            maps = self.run(upload.frames, to_host=upload.is_from_host).maps
+        if upload.is_from_host and self._replayer:  # A caller who keeps them must not pin memory.
+            maps = [torch.from_numpy(each.numpy().copy()) for each in maps]
         found = [
-            each[0].cpu().numpy() if upload.home is None else each[0].to(upload.home)
-            for each in self.run(upload.frames).maps
+            each[0].numpy() if upload.home is None else each[0].to(upload.home) for each in maps
         ]
         return tuple(found) if self.uncertainty else found[0]
 
     @torch.no_grad()
-    def run(self, frames: Sequence[Tensor], *, with_image: bool = False) -> Prediction:
+    def run(
+        self, frames: Sequence[Tensor], *, with_image: bool = False, to_host: bool = False
+    ) -> Prediction:
         """For the commands, whose frames are on the device already, as uint8 [1, 3, H, W]."""
         stitcher = self._stitcher_for(frames)
-        if isinstance(self.model, Exported) and self.model.holds_rig:
-            found = Prediction([self.model.labels_of_frames(frames).byte()])
+        work = functools.partial(_maps_and_image, self._labeller, stitcher, with_image)
+        if self._replayer and not self._labeller.shrinks(frames, stitcher):
+            found = self._replayer(work, frames, with_image, to_host=to_host)
         else:
-            found = self._labeller(frames, stitcher)
-        if with_image and found.image is None and stitcher is not None:
-            return found._replace(image=stitcher(frames))
-        return found
+            found = [each.cpu() if to_host else each for each in work(frames)]
+        return Prediction(found[:-1], found[-1]) if with_image else Prediction(found)
+
+
+def _maps_and_image(
+    labeller: Labeller, stitcher: Stitcher | None, with_image: bool, frames: Sequence[Tensor]
+) -> list[Tensor]:
+    if isinstance(model := labeller.model, Exported) and model.holds_rig:
+        maps, image = [model.labels_of_frames(frames).byte()], None
+    else:
+        maps, image, _ = labeller(frames, stitcher)
+    if not with_image:
+        return maps
+    if image is None:
+        assert stitcher is not None
+        image = stitcher(frames)
+    return [*maps, image]

@@ -21,9 +21,9 @@ Drawing = Callable[[], list[Image.Image]]  # of each kind that was asked for
 
 def _label(predictor: Predictor, frame_set: runner.FrameSet) -> Drawing:
     """Runs the network now, and leaves the drawing to the thread that writes."""
-    predicted, image, _ = predictor.run(frame_set.frames, with_image=True)
-    assert image is not None
-    pixels, maps = image.cpu(), [each[0].cpu().numpy() for each in predicted]
+    predicted, pixels, _ = predictor.run(frame_set.frames, with_image=True, to_host=True)
+    assert pixels is not None
+    maps = [each[0].numpy() for each in predicted]
     if frame_set.seen is not None and predictor.rig is None:
         maps = [np.where(frame_set.seen, each, VOID) for each in maps]
     return lambda: [
