@@ -62,10 +62,11 @@ class Check:
         is_fine = status in ("passed", "skipped")
         if not is_fine:
             self.failed = True
-        log = "\n".join(log.splitlines()[-2:]) if is_fine else log[-12000:]
+        is_brief = is_fine and "warnings summary" not in log
+        log = "\n".join(log.splitlines()[-2:]) if is_brief else log[-12000:]
         name, ended = f"{step} {job.name}", round(time.monotonic() - self._start)
         results.update(self._report, "steps", {name: {"status": status, "at": ended, "log": log}})
-        shown = log.rpartition("\n")[2] if is_fine else f"\n{log[-2000:]}\n"
+        shown = log.rpartition("\n")[2] if is_brief else f"\n{log[-2000:]}\n"
         print(f"[{ended:3} s] {name}: {status}. {shown}", flush=True)
 
     def run_stage(self, steps, seconds):

@@ -59,6 +59,7 @@ def _parallel(workers):
 def _timer(report, keywords):
     def timing(name, suite, pattern, needs_build=True):
         options = f"--select={pattern}", f"--report={report}", "--benchmark-quiet", "-k", keywords
+        options += ("-Walways:optimize runs",)  # A time with unfused layers must say so.
         return Job(name, (*PYTEST, f"bench/test_{suite}.py", *options), needs_build)
 
     return timing
@@ -93,7 +94,7 @@ def on_gpu(report, keywords, workers):
         "tests": [
             Job(
                 "suite",
-                (*_parallel(workers), "tests/ops", "tests/inference", *_MODEL_TESTS, _BACKENDS,
+                (*_parallel(max(1, workers - 3)), "tests/ops", "tests/inference", *_MODEL_TESTS, _BACKENDS,
                  "-m", ""),
             )
         ],

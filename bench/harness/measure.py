@@ -54,8 +54,8 @@ def measure(benchmark, case, run):
     if run.device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     # A graph needs a side stream, and autograd goes back to the stream of the forward pass.
-    on_gpu = run.device == "cuda"
-    with torch.cuda.stream(_side_stream()) if on_gpu else contextlib.nullcontext():
+    is_captured = run.device == "cuda" and case.can_be_captured
+    with torch.cuda.stream(_side_stream()) if is_captured else contextlib.nullcontext():
         _measure(benchmark, case, run)
 
 

@@ -83,5 +83,6 @@ def test_the_gpu_check_runs_uninstalled_on_a_gpu_hosts_python(run):
     run("make", "gpu-check", "ARGS=--rehearse --seconds 1500", TORCH_CUDA_ARCH_LIST="9.0")
     # The rehearsal leaves out what only a GPU runs, which must at least import.
     gpu_only = "tests/ops", "tests/models/test_networks.py", "tests/models/test_optimize.py"
+    gpu_only += "tests/inference", "tests/models/test_pipeline_on_gpu.py"
     for paths in (gpu_only, ["bench"]):
         run(".venv/bin/pytest", "-q", "--collect-only", *paths)

@@ -1,5 +1,6 @@
 """Runs ATen's operators on the CPU, as launches on the stand-in, and places their results."""
 
+import sys
 import threading
 
 import torch
@@ -127,5 +128,12 @@ def _in_thread(thread, start=threading.Thread._bootstrap_inner):
         start(thread)
 
 
+def _modes(count=torch._C._len_torch_dispatch_stack):
+    """Hides this one from our own code, which would leave its fast paths to show it each op."""
+    is_ours = sys._getframe(1).f_globals["__name__"].startswith("pano_kernels")
+    return max(0, count() - is_ours)
+
+
 def patches():
+    yield torch._C, {"_len_torch_dispatch_stack": _modes}
     yield threading.Thread, {"_bootstrap_inner": _in_thread}
