@@ -13,9 +13,10 @@ _EACH_KERNEL = (
     " or labels_come_from_the_heaviest_camera"
     " or (fused_triton and not prologues and not whole_range)",
 )  # fmt: skip
-_MODEL_TESTS = tuple(
-    f"tests/models/test_{name}.py" for name in ("networks", "optimize", "pipeline_on_gpu")
-)
+_SUITE = (
+    "tests/ops", "tests/inference",
+    *(f"tests/models/test_{name}.py" for name in ("networks", "optimize", "pipeline_on_gpu")),
+)  # fmt: skip
 
 # The work that has a target, as patterns for the benchmarks' names.
 _FRAME = r"cuda-trans4pass_tiny-float16-.*-forward-"
@@ -91,13 +92,7 @@ def on_gpu(report, keywords, workers):
             *(timing(name, "deform", _DEFORM.format(name)) for name in _LAYERS),
             *(timing(name, "attention", _POSITION.format(name)) for name in _ATTENTIONS),
         ],
-        "tests": [
-            Job(
-                "suite",
-                (*_parallel(max(1, workers - 3)), "tests/ops", "tests/inference", *_MODEL_TESTS, _BACKENDS,
-                 "-m", ""),
-            )
-        ],
+        "tests": [Job("suite", (*_parallel(max(1, workers - 3)), *_SUITE, _BACKENDS, "-m", ""))],
         "sanitizer": [_sanitizer("memcheck"), _sanitizer("racecheck")],
         "others": [
             *(timing(suite, suite, rest) for suite in ("remap", "upsample", "regions", "modules")),

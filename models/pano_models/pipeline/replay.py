@@ -187,4 +187,4 @@ def replayed_predict(model: Segmenter) -> Callable[[Tensor], Tensor]:
         return with_replayed_network(model).predict
     replayer = Replayer(model)
     predict = replayer.model.predict
-    return lambda x: replayer(lambda inputs: [predict(*inputs)], [x])[0]
+    return lambda x: replayer(lambda inputs: [predict(inputs[0])], [x])[0]
