@@ -27,6 +27,7 @@ STAGES = (
 STEPS = [step for steps, _ in STAGES for step in steps]
 _CACHES = ROOT / "build" / "gpu-check"
 _NO_TESTS = 5  # pytest's exit status
+_ONLY_SKIPS = r"^\d+ skipped"  # Its summary names any passes first.
 
 
 class Check:
@@ -53,7 +54,8 @@ class Check:
         if status is None:
             return "timed out", log
         is_filtered = status == _NO_TESTS and f"--report={self._report}" in job.command
-        if is_filtered or (status and job.refusals and re.search(job.refusals, log, re.I)):
+        is_refused = status and job.refusals and re.search(job.refusals, log, re.I)
+        if is_filtered or is_refused or (not status and re.search(_ONLY_SKIPS, log, re.M)):
             return "skipped", log
         return "failed" if status else "passed", log
 

@@ -38,7 +38,7 @@ def test_it_goes_on_past_a_failure_and_a_time_out(check):
     steps = {
         "smoke": [python("bad", "sys.exit('no kernel')"), python("slow", "time.sleep(99)")],
         "sanitizer": [python("refused", "sys.exit('Device not supported')", refusals="supported")],
-        "others": [python("good", "")],
+        "others": [python("good", ""), python("no GPU", "print('2 skipped in 0.1s')")],
     }
     status, entries = check(steps, "--seconds=4")
     assert (status, entries["smoke bad"]["log"]) == (1, "no kernel")
@@ -47,6 +47,7 @@ def test_it_goes_on_past_a_failure_and_a_time_out(check):
         "smoke slow": "timed out",
         "sanitizer refused": "skipped",
         "others good": "passed",
+        "others no GPU": "skipped",
     }
 
 
