@@ -175,6 +175,10 @@ def cuda_sources() -> list[Path]:
     return sorted((SOURCES / "cuda").glob("*.cu"))
 
 
+def c_api_sources() -> list[Path]:
+    return sorted((SOURCES / "c_api").glob("*.cu"))
+
+
 def nvcc_command(nvcc: str, targets: Sequence[str]) -> list[str]:
     return [
         nvcc, "-std=c++11", "-O3", "-lineinfo", f"-I{SOURCES}", "-Wno-deprecated-gpu-targets",
@@ -184,9 +188,12 @@ def nvcc_command(nvcc: str, targets: Sequence[str]) -> list[str]:
 
 
 def build_cuda(compiler: Sequence[str], nvcc: str, target: Path, work: Path) -> None:
-    """The CUDA runtime is linked statically, so the module does not depend on torch's."""
-    targets = _cuda_targets(nvcc)
-    units = [Unit(each.stem, each, nvcc_command(nvcc, targets)) for each in cuda_sources()]
+    """The CUDA runtime is linked statically, so the module does not depend on torch's.
+
+    The module also exports the C API, which is how tests reach that on a GPU.
+    """
+    targets, sources = _cuda_targets(nvcc), [*cuda_sources(), *c_api_sources()]
+    units = [Unit(each.stem, each, nvcc_command(nvcc, targets)) for each in sources]
     macros = {"PANO_DEVICE_TYPE": "cuda", "PANO_ARCHITECTURES": " ".join(targets)}
     units.append(binding("cuda", host_command(compiler), **macros))
     link(units, [nvcc, "-Wno-deprecated-gpu-targets"], target, work)

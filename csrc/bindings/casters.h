@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include "common/deform.h"
+#include "common/epilogue.h"
 #include "common/lines.h"
 #include "common/resample.h"
 #include "common/upsample.h"
@@ -31,6 +32,8 @@ PANO_ARGUMENT(pano::Address<float>);
 PANO_ARGUMENT(pano::Address<int>);
 PANO_ARGUMENT(pano::Address<pano::Index>);
 PANO_ARGUMENT(pano::DeformGeometry);
+PANO_ARGUMENT(pano::Activation);
+PANO_ARGUMENT(pano::Epilogue);
 PANO_ARGUMENT(pano::Resize);
 PANO_ARGUMENT(pano::LossTensors);
 PANO_ARGUMENT(pano::Image);
@@ -76,6 +79,16 @@ inline void from_python(pybind11::handle source, DeformGeometry& g) {
 template <class T>
 void from_python(pybind11::handle source, Address<T>& address) {
   address.data = reinterpret_cast<T*>(source.cast<uintptr_t>());
+}
+
+inline void from_python(pybind11::handle source, Activation& activation) {
+  Address<float> parameters;
+  unpack(source, activation.kind, parameters);
+  activation.parameters = parameters.data;
+}
+
+inline void from_python(pybind11::handle source, Epilogue& e) {
+  unpack(source, e.output, e.residual, e.before, e.after);
 }
 
 inline void from_python(pybind11::handle source, Resize& r) {

@@ -12,8 +12,6 @@ PANO_ARGUMENT(pano::cpu::AttentionTensors);
 PANO_ARGUMENT(pano::cpu::MatrixSizes);
 PANO_ARGUMENT(pano::cpu::MixTensors);
 PANO_ARGUMENT(pano::cpu::PackedMatrix);
-PANO_ARGUMENT(pano::cpu::Activation);
-PANO_ARGUMENT(pano::cpu::Epilogue);
 PANO_ARGUMENT(pano::cpu::Affine);
 PANO_ARGUMENT(pano::cpu::Convolution);
 PANO_ARGUMENT(pano::cpu::Depthwise);
@@ -52,16 +50,6 @@ inline void from_python(pybind11::handle source, PackedMatrix& m) {
   Address<float> weights, bias;
   unpack(source, weights, bias, m.depth, m.outputs, m.panel_width, m.components, m.bf16);
   m.weights = weights.data, m.bias = bias.data;
-}
-
-inline void from_python(pybind11::handle source, Activation& activation) {
-  Address<float> parameters;
-  unpack(source, activation.kind, parameters);
-  activation.parameters = parameters.data;
-}
-
-inline void from_python(pybind11::handle source, Epilogue& e) {
-  unpack(source, e.output, e.residual, e.before, e.after);
 }
 
 inline void from_python(pybind11::handle source, Affine& a) { unpack(source, a.scale, a.shift); }

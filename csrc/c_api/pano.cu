@@ -1,56 +1,10 @@
 #include "c_api/pano.h"
 
-#include <memory>
-
-#include "c_api/stitch_file.h"
-#include "cuda/launch.h"
+#include "c_api/pipeline.h"
 
 using namespace pano;
 
-struct pano_pipeline {
-  StitchFile file;
-  int device;
-  std::unique_ptr<void, cudaError_t (*)(void*)> memory;  // the file's bytes, on the device
-
-  pano_pipeline(const char* path, int device) : file(path), device(device), memory(0, cudaFree) {
-    void* allocation = nullptr;
-    cuda::check(cudaSetDevice(device), "choosing the GPU");
-    cuda::check(cudaMalloc(&allocation, file.bytes.size()), "allocating the lookup table");
-    memory.reset(allocation);
-    cuda::check(
-        cudaMemcpy(allocation, file.bytes.data(), file.bytes.size(), cudaMemcpyHostToDevice),
-        "copying the lookup table");
-    // The copy may return before it lands, and the caller's streams need not wait for it.
-    cuda::check(cudaDeviceSynchronize(), "copying the lookup table");
-    file.bytes.resize(file.affine);
-    file.bytes.shrink_to_fit();
-  }
-
-  template <class T>
-  const T* section(size_t start) const {
-    return reinterpret_cast<const T*>(static_cast<const char*>(memory.get()) + start);
-  }
-};
-
 namespace {
-
-thread_local std::string last_error;
-
-// Exceptions must not reach C.
-template <class Work>
-int guarded(const char* subject, Work work) {
-  try {
-    work();
-    return 0;
-  } catch (const std::exception& error) {
-    last_error = std::string(subject) + ": " + error.what();
-    return 1;
-  }
-}
-
-std::string size_text(int height, int width) {
-  return std::to_string(height) + "x" + std::to_string(width);
-}
 
 Image image_of(const pano_frame& frame, const StitchFile& file, int camera) {
   const int height = file.frame_side(camera, 0), width = file.frame_side(camera, 1);
@@ -94,8 +48,10 @@ int pano_stitch(const pano_pipeline* p, const pano_frame* frames, int count, flo
   return guarded("pano_stitch", [&] {
     require(p && frames && input, "an argument is null");
     const StitchFile& file = p->file;
-    require(count == file.header.cameras, "it needs " + std::to_string(file.header.cameras) +
-                                              " frames, got " + std::to_string(count));
+    if (count != file.header.cameras) {
+      refuse("it needs " + std::to_string(file.header.cameras) + " frames, got " +
+             std::to_string(count));
+    }
     Stitch stitch = {};
     for (int i = 0; i < count; ++i) stitch.frames[i] = image_of(frames[i], file, i);
     stitch.lut = {p->section<int>(file.starts),
@@ -115,14 +71,12 @@ int pano_labels(const pano_pipeline* p, const float* logits, unsigned char* labe
     require(p && logits && labels, "an argument is null");
     const StitchFile& file = p->file;
     const StitchFile::Header& h = file.header;
-    const View without_margin = {
-        const_cast<float*>(logits) + h.margin, kFloat32, {0, file.pixels(), file.input_width(), 1}};
-    const Resize same_size = {without_margin, 1, h.classes, ResizeAxis(h.height, h.height, true),
-                              ResizeAxis(h.width, h.width, true)};
-    const ByteLabels bytes = {labels, p->section<unsigned char>(file.labels),
-                              p->section<unsigned char>(file.seen)};
-    cuda::upsample_labels(same_size, bytes, {p->device, stream});
+    const int width = file.input_width();
+    const View view = {const_cast<float*>(logits), kFloat32, {0, file.pixels(), width, 1}};
+    const Resize same_size = {view, 1, h.classes, ResizeAxis(h.height, h.height, true),
+                              ResizeAxis(width, width, true)};
+    cuda::upsample_labels(same_size, p->byte_labels(labels), {p->device, stream});
   });
 }
 
-const char* pano_error(void) { return last_error.c_str(); }
+const char* pano_error(void) { return last_error().c_str(); }

@@ -1,5 +1,5 @@
 /* The steps around a network, on the GPU: from camera frames to its input, and from its logits to
- * labels. For C and C++ programs, with no Python or torch.
+ * labels. Also Trans4PASS's deformable layers. For C and C++ programs, with no Python or torch.
  *
  * Functions that return int give 0 on success, and otherwise leave a message for pano_error.
  * All images and tensors are in device memory. A pipeline may serve several threads at once. */
@@ -10,6 +10,9 @@
 
 #ifdef __cplusplus
 extern "C" {
+#endif
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
 #endif
 
 typedef struct pano_pipeline pano_pipeline;
@@ -50,9 +53,114 @@ int pano_stitch(const pano_pipeline* pipeline, const pano_frame* frames, int cou
 int pano_labels(const pano_pipeline* pipeline, const float* logits, unsigned char* labels,
                 void* stream);
 
+/* The calls below allocate nothing and wait for nothing, so a CUDA graph can capture them. They run
+ * on the thread's current GPU, or on the pipeline's. Workspaces and packed weights are device
+ * memory, aligned to 16 bytes; a workspace of no bytes may be null. */
+
+/* Half precision is only storage: all arithmetic is float32. */
+typedef enum { PANO_FLOAT32, PANO_FLOAT16, PANO_BFLOAT16 } pano_dtype;
+
+typedef enum { PANO_NCHW, PANO_NHWC } pano_layout;
+
+/* A dense feature map. The calls that only give a size need no `data`; null then counts as aligned.
+ */
+typedef struct {
+  void* data;
+  pano_dtype dtype;
+  pano_layout layout;
+  int batch, channels, height, width;
+} pano_tensor;
+
+typedef enum {
+  PANO_IDENTITY,
+  PANO_RELU,
+  PANO_PRELU, /* parameters: a slope for each channel */
+  PANO_CLAMP, /* parameters: the lower bound and the upper */
+  PANO_GELU,
+  PANO_GELU_TANH,
+  PANO_SILU,
+  PANO_HARDSWISH,
+  PANO_SIGMOID,
+  PANO_HARDSIGMOID,
+  PANO_TANH,
+  PANO_ELU, /* parameters: alpha */
+  PANO_MISH
+} pano_activation_kind;
+
+typedef struct {
+  pano_activation_kind kind;
+  const float* parameters; /* in device memory */
+} pano_activation;
+
+typedef enum { PANO_DPE, PANO_DMLP } pano_deform_kind;
+
+/* A deformable layer that predicts its own offsets and mask, and pads by kernel_size / 2. It gives
+ * final_activation(activation(layer(input)) + residual). */
+typedef struct {
+  pano_deform_kind kind;
+  int channels, out_channels;
+  int kernel_size, stride; /* both 1 in DMLP */
+  int wrap;                /* whether the left and right edges join */
+  /* Offsets are clamped to this many pixels. The Python modules use a quarter, rounded down, of the
+   * input's shorter side in DPE, and of its longer side in DMLP. */
+  float offset_limit;
+  pano_activation activation, final_activation;
+} pano_deform_layer;
+
+/* Contiguous, in device memory, for C channels, O out_channels and a kernel_size of k. The
+ * predictor has P = 3 k k outputs in DPE, and 3 C in DMLP: pairs of a y and an x offset, then the
+ * masks' logits. */
+typedef struct {
+  const float* weight;         /* [O, C, k, k] */
+  const float* bias;           /* [O], or null */
+  const float* depthwise;      /* [C, 1, 3, 3] ahead of DMLP's predictor; null in DPE */
+  const float* predictor;      /* [P, C, k, k] */
+  const float* predictor_bias; /* [P], or null */
+} pano_deform_weights;
+
+int pano_deform_packed_bytes(const pano_deform_layer* layer, size_t* bytes);
+
+/* Enqueues the packing of the weights, which then serve inputs of any size, dtype and layout. The
+ * packed order may change between releases, so store the weights themselves. */
+int pano_deform_pack(const pano_deform_layer* layer, const pano_deform_weights* weights,
+                     void* packed, size_t packed_bytes, void* stream);
+
+/* None for an NHWC input that is aligned to four values and has a multiple of four channels. Any
+ * other is first copied to that form. */
+int pano_deform_workspace_bytes(const pano_deform_layer* layer, const pano_tensor* input,
+                                size_t* bytes);
+
+/* Enqueues the layer. The tensors share a dtype, and each has its own layout. `residual` may be
+ * null, the input or the output. The output must not overlap the input. */
+int pano_deform_forward(const pano_deform_layer* layer, const void* packed, size_t packed_bytes,
+                        const pano_tensor* input, const pano_tensor* residual,
+                        const pano_tensor* output, void* workspace, size_t workspace_bytes,
+                        void* stream);
+
+/* A decoder's tail. Each map of logits is resized to the size of the first, and their sum to
+ * height x width, both bilinearly as in torch; a pixel takes the first class that is highest there.
+ */
+typedef struct {
+  const pano_tensor* logits; /* of one batch size and dtype, with up to 256 classes */
+  int count;                 /* 1 to 8 */
+  int height, width;
+  int align_corners_sum, align_corners; /* of the first resize, and of the second */
+} pano_tail;
+
+/* The workspace holds the sum, at the size of the first map. */
+int pano_tail_workspace_bytes(const pano_tail* tail, size_t* bytes);
+
+/* Enqueues the tail, into bytes [batch, height, width]. Without a pipeline they are class indices.
+ * With one, the tail's width is its input_width, and each image comes out as from pano_labels. */
+int pano_tail_labels(const pano_tail* tail, const pano_pipeline* pipeline, unsigned char* labels,
+                     void* workspace, size_t workspace_bytes, void* stream);
+
 /* This thread's last failure. */
 const char* pano_error(void);
 
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
 #ifdef __cplusplus
 }
 #endif

@@ -5,17 +5,13 @@
 #include <cstdint>
 #include <cstring>
 #include <fstream>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "c_api/errors.h"
 #include "common/resample.h"
 
 namespace pano {
-
-inline void require(bool condition, const std::string& error) {
-  if (!condition) throw std::invalid_argument(error);
-}
 
 class StitchFile {
  public:
@@ -32,8 +28,10 @@ class StitchFile {
     require(file.is_open(), "it cannot be opened");
     file.read(reinterpret_cast<char*>(&header), sizeof header);
     require(file && !std::memcmp(header.magic, "PANOSTCH", 8), "it is not a .stitch file");
-    require(header.version == 1, "it has format version " + std::to_string(header.version) +
-                                     ", and this release reads 1; upgrade pano-kernels");
+    if (header.version != 1) {
+      refuse("it has format version " + std::to_string(header.version) +
+             ", and this release reads 1; upgrade pano-kernels");
+    }
     const size_t length = lay_out();
     require(size_t(file.seekg(0, std::ios::end).tellg()) == length + 4,
             "it has the wrong length; copy it again");

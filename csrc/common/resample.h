@@ -143,11 +143,14 @@ struct Box {
     return index < 0 ? 0 : index < size ? index : size - 1;
   }
 
+  // The weight of a pixel that it covers whole.
+  PANO_INLINE float density(float gain) const { return gain * weight / (width * height); }
+
   // Calls visit(row, column, weight) for each pixel under the box.
   template <class Visit>
   PANO_INLINE void for_each_pixel(const Image& image, bool wrap, float gain, Visit visit) const {
     const Span<Lane> down(y, height), across(x, width);
-    const float scale = gain * weight / (width * height);
+    const float scale = density(gain);
     for (int i = 0; i < down.count; ++i) {
       const int row = within(down.first + i, image.height);
       const float row_weight = scale * down.share(i);

@@ -68,10 +68,12 @@ struct LossTensors {
   float* logsumexp;
 };
 
-// Labels as bytes: class c becomes of_class[c], and a pixel that is not `seen` 255.
+// Labels as bytes: class c becomes of_class[c], and a pixel that is not `seen` 255. Either table
+// may be null. `seen` is one image, which the batch shares.
 struct ByteLabels {
   unsigned char* labels;
   const unsigned char *of_class, *seen;
+  int margin;  // columns on each side that `labels` and `seen` leave out
 };
 
 template <class Float, class Fraction>

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/deform.h"
+#include "common/epilogue.h"
 #include "common/lines.h"
 #include "common/resample.h"
 #include "common/upsample.h"
@@ -54,34 +55,6 @@ struct PackedMatrix {
   int depth, outputs, panel_width;
   int components;  // 6 for Winograd's transform along one axis, and else 1
   bool bf16;       // whether each float holds the bfloat16 of two depths
-};
-
-// In the order of ACTIVATIONS in ops/fused/activations.py.
-enum ActivationKind {
-  kIdentity,
-  kRelu,
-  kPrelu,
-  kClamp,
-  kGelu,
-  kGeluTanh,
-  kSilu,
-  kHardswish,
-  kSigmoid,
-  kHardsigmoid,
-  kTanh,
-  kElu,
-  kMish
-};
-
-struct Activation {
-  int kind;
-  const float* parameters;  // each channel's slope; the two bounds; or ELU's alpha
-};
-
-// output = after(before(result) + residual). The output has any layout, and may be the residual.
-struct Epilogue {
-  View output, residual;
-  Activation before, after;
 };
 
 // x * scale + shift. Either may be absent, and has stride 0 where it is broadcast.

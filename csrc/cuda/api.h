@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/deform.h"
+#include "common/epilogue.h"
 #include "common/lines.h"
 #include "common/resample.h"
 #include "common/upsample.h"
@@ -51,6 +52,52 @@ void deform_sample(const DeformTile& tile, Queue queue);
 
 // Scatters the gradient of those samples from `columns` to the input, offsets and mask.
 void deform_scatter(const DeformTile& tile, const DeformTileGradients& gradients, Queue queue);
+
+// The weights of DPE or, if `mlp`, of DMLP, whose `side` is 1; ops/fused/deform_layer.py defines
+// both.
+struct DeformFilter {
+  int channels, outputs, side;
+  bool mlp;
+};
+
+// In torch's shapes. Either bias may be absent, and only DMLP has `depthwise`.
+struct DeformWeights {
+  View weight, bias, depthwise, predictor, predictor_bias;
+};
+
+struct DeformLayer {
+  DeformFilter filter;
+  View input;  // [batch, channels, pixels]
+  Index batch;
+  int height, width, stride;
+  bool wrap;
+  float offset_limit;
+
+  int out_side(int side) const { return (side - filter.side % 2) / stride + 1; }
+};
+
+Index deform_layer_packed_floats(const DeformFilter& filter);
+
+// `packed` is aligned to 16 bytes, and serves inputs of any size and type.
+void deform_layer_pack(const DeformFilter& filter, const DeformWeights& weights,
+                       Address<float> packed, Queue queue);
+
+// Zero where the kernels read the input in place: channels-last, in aligned vectors of four.
+Index deform_layer_workspace_floats(const DeformLayer& layer);
+
+// The output and residual have the input's type. `workspace` is aligned to 16 bytes.
+void deform_layer(const DeformLayer& layer, Address<float> packed, const Epilogue& epilogue,
+                  Address<float> workspace, Queue queue);
+
+// Feature maps of one batch size and one number of channels.
+struct ResizedSum {
+  static const int kMaxTerms = 8;
+  Resize terms[kMaxTerms];  // all to the same size
+  int count;
+};
+
+// Writes their sum, as contiguous float32.
+void resized_sum(const ResizedSum& sum, Address<float> output, Queue queue);
 
 void upsample_argmax(const Resize& resize, Address<Index> classes, Queue queue);
 

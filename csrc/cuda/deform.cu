@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/deform_planes.cuh"
 #include "cuda/launch.h"
 
 namespace pano {
@@ -24,11 +25,10 @@ DeformKernel kernel_for(DType dtype, bool scatter, bool narrow) {
   return kernel_for<BFloat16, N>(scatter, narrow);
 }
 
-void run(const DeformTile& tile, const DeformTileGradients* gradients, Queue queue) {
+DeformParams params_for(const DeformTile& tile) {
   const DeformGeometry& g = tile.geometry;
   DeformParams params = {};
   params.tile = tile;
-  if (gradients) params.gradients = *gradients;
   const int segments = g.channels / tile.segment;
   params.segments_per_group = segments / g.groups;
   params.segments_per_offset = segments / g.offset_groups;
@@ -38,6 +38,24 @@ void run(const DeformTile& tile, const DeformTileGradients* gradients, Queue que
   params.entry_step = plane * segments * tile.padded_segment;
   params.row_step = tile.planar ? 1 : Index(g.groups) * tile.group_columns;
   params.column_step = tile.planar ? g.batch * g.out_height * g.out_width : 1;
+  return params;
+}
+
+template <class Shape>
+void run_by_planes(const char* name, DeformKernel kernel, const DeformTile& tile, Queue queue) {
+  const DeformGeometry& g = tile.geometry;
+  DeformParams params = params_for(tile);
+  params.slot_blocks = int(ceil_div(g.channels, Shape::kPlanes));
+  params.tiles_across = int(ceil_div(g.out_width, Shape::kWidth));
+  params.tiles_down = int(ceil_div(g.out_height, Shape::kHeight));
+  launch(name, kernel, g.batch * params.tiles_down * params.tiles_across * params.slot_blocks,
+         params, queue);
+}
+
+void run(const DeformTile& tile, const DeformTileGradients* gradients, Queue queue) {
+  const DeformGeometry& g = tile.geometry;
+  DeformParams params = params_for(tile);
+  if (gradients) params.gradients = *gradients;
 
   // ScalarLanes atomic adds coalesce only if neighbouring threads take neighbouring channels.
   const bool single_adds = gradients && gradients->input && !gradients->vector_atomics;
@@ -62,7 +80,22 @@ void run(const DeformTile& tile, const DeformTileGradients* gradients, Queue que
 
 }  // namespace
 
-void deform_sample(const DeformTile& tile, Queue queue) { run(tile, nullptr, queue); }
+void deform_sample(const DeformTile& tile, Queue queue) {
+  const DeformGeometry& g = tile.geometry;
+  const DType dtype = tile.input.dtype;
+  const bool mlp = g.offset_groups == g.channels && g.kernel_h * g.kernel_w == 1 &&
+                   g.stride_h == 1 && g.stride_w == 1;
+  if (mlp && tile.planar) {
+    run_by_planes<PlanarWindow>("dmlp_sample_planar",
+                                PANO_FOR_DTYPE(dmlp_sample_planar_kernel, dtype), tile, queue);
+  } else if (mlp && g.channels % 4 == 0) {
+    run_by_planes<InterleavedWindow>("dmlp_sample_interleaved",
+                                     PANO_FOR_DTYPE(dmlp_sample_interleaved_kernel, dtype), tile,
+                                     queue);
+  } else {
+    run(tile, nullptr, queue);
+  }
+}
 
 void deform_scatter(const DeformTile& tile, const DeformTileGradients& gradients, Queue queue) {
   run(tile, &gradients, queue);

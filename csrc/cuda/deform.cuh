@@ -7,9 +7,8 @@
 // backward.
 #pragma once
 
-#include "common/bilinear.h"
 #include "cuda/api.h"
-#include "cuda/device.cuh"
+#include "cuda/sampling.cuh"
 
 namespace pano {
 namespace cuda {
@@ -116,17 +115,11 @@ PANO_INLINE void locate(const DeformParams& params, const Block& block, SharedSa
     const Sample& s = samples[i];
     if (!s.valid) continue;
     const Slot& slot = smem.slots[s.slot];
-    const Neighbours<ScalarLanes> y =
-        neighbours<ScalarLanes>(slot.row + s.y * g.stride_h, offsets[i], g.height, false);
-    const Neighbours<ScalarLanes> x = neighbours<ScalarLanes>(
-        slot.column + s.x * g.stride_w, offsets[kRounds + i], g.width, g.wrap);
-    const Pack<int, 4> corners = {
-        {y.low_inside && x.low_inside ? y.low * g.width + x.low : -1,
-         y.low_inside && x.high_inside ? y.low * g.width + x.high : -1,
-         y.high_inside && x.low_inside ? y.high * g.width + x.low : -1,
-         y.high_inside && x.high_inside ? y.high * g.width + x.high : -1}};
-    const Pack<float, 4> position = {{y.fraction, x.fraction, tile.mask.data ? scales[i] : 1, 0}};
-    smem.corners[s.id] = corners;
+    const Located at(g, slot.row + s.y * g.stride_h, slot.column + s.x * g.stride_w, offsets[i],
+                     offsets[kRounds + i]);
+    const Pack<float, 4> position = {
+        {at.fraction_y, at.fraction_x, tile.mask.data ? scales[i] : 1, 0}};
+    smem.corners[s.id] = at.corners;
     smem.position[s.id] = position;
   }
   __syncthreads();
@@ -155,26 +148,6 @@ PANO_INLINE void for_each_vector(const DeformParams& params, const Block& block,
   }
 }
 
-template <int N, class T>
-PANO_INLINE void gather_corners(const T* first, int pixel_step, const Pack<int, 4>& corners,
-                                Pack<float, N>* values) {
-#pragma unroll
-  for (int c = 0; c < 4; ++c) {
-    values[c] = gather<N>(first + Index(corners.lane[c]) * pixel_step, corners.lane[c] >= 0);
-  }
-}
-
-template <int N>
-PANO_INLINE Pack<float, N> blend(const Pack<float, N>* corners, const float* weights) {
-  Pack<float, N> result = {};
-#pragma unroll
-  for (int c = 0; c < 4; ++c) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) result.lane[i] += corners[c].lane[i] * weights[c];
-  }
-  return result;
-}
-
 // A layer is Narrow if all the channels that share an offset are one vector of N.
 template <class T, int N, bool Narrow>
 __global__ void __launch_bounds__(kThreads) deform_sample_kernel(DeformParams params) {
@@ -195,7 +168,7 @@ __global__ void __launch_bounds__(kThreads) deform_sample_kernel(DeformParams pa
     corner_weights(position.lane[0], position.lane[1], position.lane[2], weights);
     for_each_vector<N, Narrow>(
         params, block, smem.slots[s.slot], s, [&](Index channel, Pack<float, N>* column) {
-          Pack<float, N> values[4];
+          Pack<T, N> values[4];
           gather_corners(input + channel, params.pixel_step, corners, values);
           *column = blend(values, weights);
         });
@@ -243,7 +216,7 @@ __global__ void __launch_bounds__(kThreads) deform_scatter_kernel(DeformParams p
       corner_weights(position.lane[0], position.lane[1], position.lane[2], weights);
       const auto scatter = [&](Index channel, Pack<float, N>* column) {
         const Pack<float, N> grad_output = *column;
-        Pack<float, N> values[4] = {};
+        Pack<T, N> values[4] = {};
         if (needs_positions || gradients.resample) {
           gather_corners(input + channel, params.pixel_step, corners, values);
         }
@@ -254,7 +227,7 @@ __global__ void __launch_bounds__(kThreads) deform_scatter_kernel(DeformParams p
             atomic_add_scaled(target, grad_output, weights[c]);
           }
 #pragma unroll
-          for (int i = 0; i < N; ++i) dots[c] += values[c].lane[i] * grad_output.lane[i];
+          for (int i = 0; i < N; ++i) dots[c] += to_float(values[c].lane[i]) * grad_output.lane[i];
         }
         if (gradients.resample) *column = blend(values, weights);
       };

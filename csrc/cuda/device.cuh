@@ -81,6 +81,8 @@ struct alignas(sizeof(T) * N) Pack {
   T lane[N];
 };
 
+typedef Pack<float, 4> Quad;
+
 template <int Bytes>
 struct Word;
 template <>
@@ -106,17 +108,31 @@ struct Word<16> {
 
 // Through the read-only cache, the only one next to the cores that Pascal uses by default.
 template <int N, class T>
-PANO_INLINE Pack<float, N> gather(const T* source, bool predicate) {
+PANO_INLINE Pack<T, N> load_pack(const T* source, bool predicate) {
   typedef typename Word<sizeof(T) * N>::Type Bits;
   union {
     Bits bits;
     Pack<T, N> pack;
   } loaded = {};
   if (predicate) loaded.bits = __ldg(reinterpret_cast<const Bits*>(source));
+  return loaded.pack;
+}
+
+template <int N, class T>
+PANO_INLINE Pack<float, N> to_floats(const Pack<T, N>& pack) {
   Pack<float, N> result;
 #pragma unroll
-  for (int i = 0; i < N; ++i) result.lane[i] = to_float(loaded.pack.lane[i]);
+  for (int i = 0; i < N; ++i) result.lane[i] = to_float(pack.lane[i]);
   return result;
+}
+
+template <int N, class T>
+PANO_INLINE Pack<float, N> gather(const T* source, bool predicate) {
+  return to_floats(load_pack<N>(source, predicate));
+}
+
+PANO_INLINE unsigned long long address_of(const void* pointer) {
+  return reinterpret_cast<unsigned long long>(pointer);
 }
 
 template <int N>

@@ -21,11 +21,20 @@ PixelGrid grid_for(const View& output, Index pixels, int channels) {
   return grid;
 }
 
-void launch_stitch(const char* name, void (*kernel)(StitchParams), const Stitch& stitch,
-                   const View& output, Index unseen, Queue queue) {
+typedef void (*StitchKernel)(StitchParams);
+
+void launch_stitch(const char* name, StitchKernel kernel, const Stitch& stitch, const View& output,
+                   Index unseen, Queue queue) {
   const StitchParams params = {stitch, grid_for(output, stitch.lut.pixels, stitch.channels), output,
                                unseen};
   launch(name, kernel, stitch.batch * params.grid.strips, params, queue);
+}
+
+// A bilinear sample is two pixels wide.
+template <class Result>
+StitchKernel for_bytes(const LookupTable& lut) {
+  return lut.fields > kBoxWidth ? stitch_kernel<unsigned char, Result, 6>
+                                : stitch_kernel<unsigned char, Result, 2>;
 }
 
 }  // namespace
@@ -54,8 +63,8 @@ void remap_backward(const Remap& r, const View& grad_output, const RemapGradient
 
 void stitch_forward(const Stitch& stitch, const View& output, Queue queue) {
   launch_stitch("stitch",
-                stitch.affine              ? stitch_kernel<unsigned char, float>
-                : output.dtype == kUInt8   ? stitch_kernel<unsigned char, unsigned char>
+                stitch.affine              ? for_bytes<float>(stitch.lut)
+                : output.dtype == kUInt8   ? for_bytes<unsigned char>(stitch.lut)
                 : output.dtype == kFloat32 ? stitch_kernel<float, float>
                 : output.dtype == kFloat16 ? stitch_kernel<Float16, Float16>
                                            : stitch_kernel<BFloat16, BFloat16>,

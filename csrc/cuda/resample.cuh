@@ -3,10 +3,11 @@
 // A thread owns four channels of an output pixel at a time. An image with many interleaved
 // channels gives each pixel several threads, so that a warp reads whole cache lines. Otherwise a
 // warp is one run of the lookup table: its reads of the table coalesce, and it does not diverge
-// over cameras.
+// over cameras. Frames of bytes are read in whole words; see box_words.cuh.
 #pragma once
 
 #include "common/resample.h"
+#include "cuda/box_words.cuh"
 #include "cuda/device.cuh"
 
 namespace pano {
@@ -174,33 +175,35 @@ __global__ void __launch_bounds__(kThreads) remap_coords_gradient_kernel(RemapPa
   }
 }
 
-// Calls visit(pixel's address, step between its channels, weight) for all that a pixel reads.
+// Calls visit(box, frame, gain) for each camera that a pixel reads. The frame is the batch entry's.
 template <class T, class Visit>
-PANO_INLINE void for_each_source(const Stitch& s, const PixelThread& t, Visit visit) {
+PANO_INLINE void for_each_box(const Stitch& s, const PixelThread& t, Visit visit) {
   const int* starts = s.lut.starts + t.pixel / kRun;
   for (int item = starts[0], end = starts[1]; item < end; ++item) {
     const Box<ScalarLanes> box(s.lut, item, int(t.pixel % kRun));
     const int camera = s.lut.cameras[item];
-    const Image frame = s.frames[camera];
+    Image frame = s.frames[camera];
     if (box.weight == 0 || !frame.view.data) continue;
-    T* data = static_cast<T*>(frame.view.data) + t.entry * frame.view.stride[0];
-    box.for_each_pixel(
-        frame, s.lut.wrap, s.gain(t.entry, camera), [&](int row, int column, float weight) {
-          visit(data + frame.view.at(0, 0, row, column), frame.view.stride[1], weight);
-        });
+    frame.view.data = static_cast<T*>(frame.view.data) + t.entry * frame.view.stride[0];
+    visit(box, frame, s.gain(t.entry, camera));
   }
 }
 
-template <class T, class Result>
+// For uint8 frames, `Pixels` is how many of a box's columns one round of word loads takes.
+template <class T, class Result, int Pixels = 0>
 __global__ void __launch_bounds__(kThreads) stitch_kernel(StitchParams params) {
   const Stitch& s = params.stitch;
   const PixelThread t(params.grid);
   if (t.pixel >= s.lut.pixels) return;
   for (int first = t.first_channel; first < s.channels; first += t.channel_step) {
     float acc[kChannelsPerThread] = {};
-    for_each_source<const T>(s, t, [&](const T* pixel, Index step, float weight) {
-      t.for_each_from(first, s.channels, [&](int k, int c) {
-        acc[k] += weight * gather<1>(pixel + c * step, true).lane[0];
+    for_each_box<T>(s, t, [&](const Box<ScalarLanes>& box, const Image& frame, float gain) {
+      if (BoxWords<Pixels>::add(box, frame, s.channels, gain, acc)) return;
+      box.for_each_pixel(frame, s.lut.wrap, gain, [&](int row, int column, float weight) {
+        const T* pixel = static_cast<const T*>(frame.view.data) + frame.view.at(0, 0, row, column);
+        t.for_each_from(first, s.channels, [&](int k, int c) {
+          acc[k] += weight * gather<1>(pixel + c * frame.view.stride[1], true).lane[0];
+        });
       });
     });
     t.for_each_from(first, s.channels, [&](int k, int c) {
@@ -222,9 +225,13 @@ __global__ void __launch_bounds__(kThreads) stitch_scatter_kernel(StitchParams p
       grad[k] =
           static_cast<const float*>(params.output.data)[params.output.at(t.entry, c, t.pixel, 0)];
     });
-    for_each_source<float>(s, t, [&](float* pixel, Index step, float weight) {
-      t.for_each_from(first, s.channels,
-                      [&](int k, int c) { atomicAdd(pixel + c * step, weight * grad[k]); });
+    for_each_box<float>(s, t, [&](const Box<ScalarLanes>& box, const Image& frame, float gain) {
+      box.for_each_pixel(frame, s.lut.wrap, gain, [&](int row, int column, float weight) {
+        float* pixel = static_cast<float*>(frame.view.data) + frame.view.at(0, 0, row, column);
+        t.for_each_from(first, s.channels, [&](int k, int c) {
+          atomicAdd(pixel + c * frame.view.stride[1], weight * grad[k]);
+        });
+      });
     });
   }
 }

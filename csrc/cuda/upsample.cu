@@ -37,6 +37,14 @@ void upsample_labels(const Resize& resize, const ByteLabels& labels, Queue queue
   launch_argmax(resize, nullptr, labels, queue);
 }
 
+void resized_sum(const ResizedSum& sum, Address<float> output, Queue queue) {
+  const Resize& first = sum.terms[0];
+  const ResizedSumParams params = {sum, unsigned(ceil_div(first.x.target, kThreads)), output.data};
+  launch("resized_sum", PANO_FOR_DTYPE(resized_sum_kernel, first.logits.dtype),
+         first.batch * first.y.target * params.strips * ceil_div(first.classes, kClassesPerSum),
+         params, queue);
+}
+
 void upsample_loss(const Resize& resize, const LossTensors& loss, Address<float> partials,
                    Queue queue) {
   UpsampleParams params = params_for(resize, resize.x.target);

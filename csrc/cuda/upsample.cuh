@@ -5,7 +5,7 @@
 // from one adjoining cell each: no atomics, so it is deterministic.
 #pragma once
 
-#include "common/upsample.h"
+#include "cuda/api.h"
 #include "cuda/device.cuh"
 
 namespace pano {
@@ -40,6 +40,11 @@ struct Cell {
     const float value = gather<1>(first + c * class_step + index, true).lane[0];
     return value < kLowestLogit ? kLowestLogit : value;
   }
+
+  // Blends along x, in the top row or at `down`.
+  PANO_INLINE float along(int c, Index row, float fraction) const {
+    return lerp(corner(c, row), corner(c, row + right), fraction);
+  }
 };
 
 template <class T>
@@ -68,14 +73,24 @@ struct Column {
     for (int i = 0; i < kRowsPerThread; ++i) fractions[i] = r.y.locate(y + i).fraction;
 #pragma unroll 4
     for (int c = 0; c < r.classes; ++c) {
-      const float top = lerp(cell.corner(c, 0), cell.corner(c, cell.right), across.fraction);
-      const float bottom =
-          lerp(cell.corner(c, cell.down), cell.corner(c, cell.down + cell.right), across.fraction);
+      const float top = cell.along(c, 0, across.fraction);
+      const float bottom = cell.along(c, cell.down, across.fraction);
 #pragma unroll
       for (int i = 0; i < kRowsPerThread; ++i) visit(c, i, lerp(top, bottom, fractions[i]));
     }
   }
 };
+
+PANO_INLINE void store_label(const UpsampleParams& params, Index entry, int y, int x, int best) {
+  const ByteLabels& bytes = params.bytes;
+  const int width = params.resize.x.target - 2 * bytes.margin;
+  if (x < bytes.margin || x - bytes.margin >= width) return;
+  const Index pixel = Index(y) * width + x - bytes.margin;
+  bytes.labels[entry * params.resize.y.target * width + pixel] =
+      bytes.seen && !bytes.seen[pixel] ? 255
+      : bytes.of_class                 ? bytes.of_class[best]
+                                       : best;
+}
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) upsample_argmax_kernel(UpsampleParams params) {
@@ -89,14 +104,49 @@ __global__ void __launch_bounds__(kThreads) upsample_argmax_kernel(UpsampleParam
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
       if (y + i >= column.end_y) break;
-      const Index index = params.resize.output_at(column.entry, y + i, column.x);
       if (params.classes) {
-        params.classes[index] = best_class[i];
+        params.classes[params.resize.output_at(column.entry, y + i, column.x)] = best_class[i];
       } else {
-        params.bytes.labels[index] =
-            params.bytes.seen[index] ? params.bytes.of_class[best_class[i]] : 255;
+        store_label(params, column.entry, y + i, column.x, best_class[i]);
       }
     }
+  }
+}
+
+struct ResizedSumParams {
+  ResizedSum sum;
+  unsigned strips;  // blocks across a row
+  float* output;
+};
+
+// A thread locates its pixel in each term once for kClassesPerSum classes.
+const int kClassesPerSum = 10;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) resized_sum_kernel(ResizedSumParams params) {
+  const Resize& first = params.sum.terms[0];
+  const unsigned class_blocks = (first.classes + kClassesPerSum - 1) / kClassesPerSum;
+  const unsigned strip = blockIdx.x / class_blocks, row = strip / params.strips;
+  const int first_class = blockIdx.x % class_blocks * kClassesPerSum;
+  const int y = row % first.y.target, x = strip % params.strips * kThreads + threadIdx.x;
+  const Index entry = row / first.y.target;
+  if (x >= first.x.target) return;
+  float acc[kClassesPerSum] = {};
+  for (int term = 0; term < params.sum.count; ++term) {
+    const Resize& r = params.sum.terms[term];
+    const LerpIndex down = r.y.locate(y), across = r.x.locate(x);
+    const Cell<T> cell(r, entry, down.low, across.low);
+#pragma unroll
+    for (int i = 0; i < kClassesPerSum; ++i) {
+      const int c = min(first_class + i, r.classes - 1);
+      acc[i] += lerp(cell.along(c, 0, across.fraction), cell.along(c, cell.down, across.fraction),
+                     down.fraction);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kClassesPerSum; ++i) {
+    if (first_class + i < first.classes)
+      params.output[first.output_at(entry * first.classes + first_class + i, y, x)] = acc[i];
   }
 }
 

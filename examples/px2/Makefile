@@ -8,5 +8,6 @@ FLAGS := -std=c++11 -O3 -I$(CSRC) -Wno-deprecated-gpu-targets \
 segment: segment.cpp libpano.a
 	$(NVCC) $(FLAGS) -I$(TENSORRT)/include -L$(TENSORRT)/lib $^ -lnvinfer -o $@
 
-libpano.a: $(CSRC)/c_api/pano.cu $(CSRC)/cuda/resample.cu $(CSRC)/cuda/upsample.cu
+libpano.a: $(wildcard $(CSRC)/c_api/*.cu) \
+		$(patsubst %,$(CSRC)/cuda/%.cu,copy deform_layer resample upsample)
 	$(NVCC) $(FLAGS) -lib $^ -o $@

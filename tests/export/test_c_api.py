@@ -138,11 +138,15 @@ def test_nvcc_builds_the_library_for_the_board(tmp_path):
 def test_nvrtc_9_compiles_the_device_code(run_python):
     if not (toolkit := os.environ.get("PANO_TEST_CUDA_9")):
         pytest.skip("set PANO_TEST_CUDA_9 to the folder of CUDA 9.2")
-    kernels = "stitch_kernel<unsigned char, float>", "upsample_argmax_kernel<float>"
+    kernels = (
+        "stitch_kernel<unsigned char, float, 6>", "upsample_argmax_kernel<float>",
+        "resized_sum_kernel<float>", "dpe_kernel<float, 2, 8>", "dmlp_kernel<pano::Float16>",
+    )  # fmt: skip
     code = f"""
         from ctypes import *
         nvrtc, program, size = CDLL("libnvrtc.so.9.2"), c_void_p(), c_size_t()
-        source = b'#include "cuda/resample.cuh"\\n#include "cuda/upsample.cuh"\\n'
+        headers = b"resample", b"upsample", b"deform_layer"
+        source = b"".join(b'#include "cuda/%s.cuh"\\n' % each for each in headers)
         assert not nvrtc.nvrtcCreateProgram(byref(program), source, b"board.cu", 0, None, None)
         for kernel in {kernels}:
             assert not nvrtc.nvrtcAddNameExpression(program, b"pano::cuda::" + kernel.encode())

@@ -64,6 +64,20 @@ def test_deform_mlp_is_the_per_channel_convolution(backend, wrap):
     compare.assert_matches(ours, conv.oracle, conv.operands(), backend.device)
 
 
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("wrap", [False, True])
+def test_cuda_dmlp_inside_and_outside_its_windows(backend, layout, wrap, no_grad, monkeypatch):
+    channels, size = (2, (37, 70)) if layout == "contiguous" else (20, (19, 21))
+    conv = dataclasses.replace(mlp(channels, 4, size=size, groups=2), padding=(1, 2), wrap=wrap)
+    operands = conv.operands()
+    operands["offset"] *= 4
+    expected = conv.oracle(**{name: each.double() for name, each in operands.items()})
+    monkeypatch.setattr(cuda_backend, "TILE_BYTES", 40_000)
+    moved = {name: compare.LAYOUTS[layout](x).to(backend.device) for name, x in operands.items()}
+    compare.assert_close(conv.ours(**moved), expected)
+
+
 def test_zero_offsets_give_a_convolution(backend):
     conv = Conv(8, 6, stride=(2, 1), dilation=(1, 2), groups=2, mask=False)
     operands = conv.operands()

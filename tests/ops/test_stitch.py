@@ -58,6 +58,20 @@ def test_uint8_with_gains_and_normalisation(backend, channels, box, layout):
     ).abs().max() < 0.3
 
 
+@layouts
+@pytest.mark.parametrize(("channels", "box"), [(3, 1), (3, 5), (4, 1), (4, 7), (1, 3), (2, 3)])
+def test_uint8_crops_at_any_alignment(backend, channels, box, layout):
+    """Frames so small that many boxes lie within a word of their first byte or their last."""
+    case = Stitch(channels, (7, 11), box=box)
+    generator, frames = torch.Generator().manual_seed(0), {}
+    for index, (name, each) in enumerate(case.operands().items()):
+        shape = *each.shape[:3], each.shape[3] + index
+        room = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+        frames[name] = compare.LAYOUTS[layout](room).to(backend.device)[..., index:]
+    exact = case.oracle(**{name: each.cpu().double() for name, each in frames.items()})
+    assert (case.ours(**frames).cpu() - exact).abs().max() < 0.8
+
+
 def test_one_frame_in_another_layout_and_one_gradient(backend):
     case = Stitch()
 

@@ -14,7 +14,7 @@
 
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct dim3 {
   unsigned x;
@@ -37,6 +37,7 @@ namespace shim {
 
 cudaError_t run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 unsigned exchange(unsigned value, unsigned lane_mask);
+void record_load(const void* address, unsigned bytes);  // in loads.cpp
 
 template <class To, class From>
 To bit_cast(From value) {
@@ -83,9 +84,17 @@ inline float __shfl_xor_sync(unsigned, float value, int lane_mask) {
   return __uint_as_float(shim::exchange(__float_as_uint(value), lane_mask));
 }
 #define __expf expf
+inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (static_cast<unsigned long long>(high) << 32 | low) >> shift % 32;
+}
 inline void atomicAdd(float* target, float value) { *target += value; }
+// Inlined, so that record_load can tell one load instruction from another.
 template <class T>
-T __ldg(const T* source) {
+inline __attribute__((always_inline)) T __ldg(const T* source) {
+#ifdef SHIM_RECORDS_LOADS
+  shim::record_load(source, sizeof(T));
+#endif
   return *source;
 }
 

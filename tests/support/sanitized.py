@@ -13,6 +13,7 @@ import build_native
 
 ROOT = Path(__file__).resolve().parents[2]
 SHIM = ROOT / "tests" / "shim"
+FIBERS = SHIM / "fibers.cpp"
 FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 COMPILER = ["g++"]
 needs_gcc = pytest.mark.skipif(
@@ -37,21 +38,21 @@ def build_cpu(folder, variant, instructions, edited_sources=None):
     build_native.link(units, [*COMPILER, *flags], folder / "_cpu.so", folder / "cpu")
 
 
-def build_shim(folder, edited_headers=None):
+def build_shim(folder, edited_headers=None, flags=FLAGS, host_sources=()):
     """`edited_headers` is a folder whose files stand in for those of csrc/."""
-    command = build_native.host_command(COMPILER, [*FLAGS, f"-I{SHIM}"])
+    command = build_native.host_command(COMPILER, [*flags, f"-I{SHIM}"])
     device = [*command, "-fno-strict-aliasing", "-include", "cuda_runtime.h", "-x", "c++"]
     units = [
-        build_native.Unit("fibers", SHIM / "fibers.cpp", command),
+        *(build_native.Unit(each.stem, each, command) for each in (FIBERS, *host_sources)),
         build_native.binding(
             "cuda", command, PANO_DEVICE_TYPE="cpu", PANO_ARCHITECTURES="the shim"
         ),
     ]
-    for source in build_native.cuda_sources():
+    for source in (*build_native.cuda_sources(), *build_native.c_api_sources()):
         edited = edited_headers and (edited_headers / "cuda" / f"{source.stem}.cuh").exists()
-        flags = ["-iquote", str(edited_headers)] if edited else []
-        units.append(build_native.Unit(source.stem, source, [*device, *flags]))
-    build_native.link(units, [*COMPILER, *FLAGS], folder / "_cuda.so", folder / "cuda")
+        headers = ["-iquote", str(edited_headers)] if edited else []
+        units.append(build_native.Unit(source.stem, source, [*device, *headers]))
+    build_native.link(units, [*COMPILER, *flags], folder / "_cuda.so", folder / "cuda")
 
 
 def run_tests(folder, *arguments):

@@ -127,4 +127,4 @@ class DeformLayer(WithEpilogue):
         return ["DPE" if self.depthwise is None else "DMLP", *super().describe()]
 
 
-deform_layer = FusedOp("deform_layer", DeformLayer)
+deform_layer = FusedOp("deform_layer", DeformLayer, cuda="cuda_backend:deform_layer")
