@@ -47,7 +47,7 @@ def cuda() -> Report:
                 if each.fmas < least * each.loop
             ]
         # Types that are only copied, and bfloat16, would repeat their neighbours' rows.
-        if not re.search(r"BFloat16|unsigned (short|int|long)|probe", name):
+        if not re.search(r"BFloat16|unsigned (short|int|long)|nothing", name):
             rows.append(row)
     return rows, missed
 

@@ -50,7 +50,7 @@ template <int Pixels>
 class BoxWords {
  public:
   // Adds each channel's weighted mean to `acc`. Declines, with false, a box that crosses the
-  // frame's sides, one whose words would reach past the frame's memory, and more than four
+  // frame's edges, one whose words would reach past the frame's memory, and more than four
   // channels.
   static PANO_INLINE bool add(const Box<ScalarLanes>& box, const Image& frame, int channels,
                               float gain, float (&acc)[4]) {
@@ -92,31 +92,32 @@ class BoxWords {
         across_(box.x, box.width),
         density_(box.density(gain)) {}
 
-  PANO_INLINE int row(int step) const {
-    return Box<ScalarLanes>::within(down_.first + step, frame_.height);
-  }
-
-  // A word reaches up to 15 bytes beyond the pixels that it holds.
+  // A word reaches up to 15 bytes beyond the pixels that it holds, so it needs that much of the
+  // frame on each side: a row, or 16 pixels.
   PANO_INLINE bool fits() const {
-    const View& view = frame_.view;
-    const int after = frame_.width - across_.first - across_.count;
-    return across_.first >= 0 && after >= 0 && view.at(0, 0, row(0), across_.first) >= kWordBytes &&
-           view.at(0, 0, frame_.height - 1 - row(down_.count - 1), after) >= kWordBytes;
+    const int above = down_.first, below = frame_.height - down_.first - down_.count;
+    const int before = across_.first, after = frame_.width - across_.first - across_.count;
+    const bool long_rows = frame_.view.stride[2] >= kWordBytes;
+    return min(min(above, below), min(before, after)) >= 0 &&
+           ((long_rows && above > 0) || before >= kWordBytes) &&
+           ((long_rows && below > 0) || after >= kWordBytes);
   }
 
   // Pixels are `Depth` bytes apart, and their first `channels` bytes count.
   template <int Depth>
   PANO_INLINE void sum(const unsigned char* data, int channels, float* sums) const {
+    const unsigned char* corner =
+        data + down_.first * frame_.view.stride[2] + across_.first * Depth;
 #pragma unroll 1
     for (int first = 0; first < across_.count; first += Pixels) {
       float shares[Pixels];
 #pragma unroll
       for (int j = 0; j < Pixels; ++j) shares[j] = across_.share(first + j);
-      const unsigned char* column = data + (across_.first + first) * Depth;
+      const unsigned char* row = corner + first * Depth;
       const int count = (min(across_.count - first, int(Pixels)) - 1) * Depth + channels;
 #pragma unroll 1
-      for (int i = 0; i < down_.count; ++i) {
-        const ByteRow<Pixels * Depth> bytes(column + row(i) * frame_.view.stride[2], count);
+      for (int i = 0; i < down_.count; ++i, row += frame_.view.stride[2]) {
+        const ByteRow<Pixels * Depth> bytes(row, count);
         const float row_weight = density_ * down_.share(i);
 #pragma unroll
         for (int c = 0; c < Depth; ++c) {

@@ -11,6 +11,9 @@ typedef void (*LayerKernel)(DeformLayerParams);
 // Two for each multiprocessor of a GTX 1080 Ti. DPE halves its blocks' outputs to get nearer to it.
 const int kBlocksToFill = 56;
 
+// Of one image, since the kernels number its vectors of four in an int.
+const Index kMaxValues = Index(1) << 33;
+
 int round_up(int size, int multiple) { return int(ceil_div(size, multiple)) * multiple; }
 
 DeformPacking packing_for(const DeformFilter& filter) {
@@ -18,23 +21,27 @@ DeformPacking packing_for(const DeformFilter& filter) {
   const bool few_taps = 3 * taps <= kColumnGroups * kFewTapColumns;
   DeformPacking p = {};
   p.channels = round_up(filter.channels, 4);
-  p.pass_columns = kColumnGroups * (filter.mlp ? kMlpColumns
-                                    : few_taps ? kFewTapColumns
-                                               : kManyTapColumns);
+  const int pass_columns = kColumnGroups * (filter.mlp ? kMlpColumns
+                                            : few_taps ? kFewTapColumns
+                                                       : kManyTapColumns);
   // The last step may be partial, and one more is fetched.
   const Index rows = 1 + Index(taps) * p.channels + 2 * kGemmDepth;
-  p.predictor.pitch = int(ceil_div(slots, p.pass_columns / 3)) * p.pass_columns;
-  p.weight.start = rows * p.predictor.pitch;
-  p.weight.pitch = round_up(filter.outputs, kColumnGroups * kWideColumns);
-  p.depthwise = p.weight.start + rows * p.weight.pitch;
+  p.predictor = {0, rows * pass_columns, pass_columns};
+  p.weight = {ceil_div(slots, pass_columns / 3) * p.predictor.panel_floats, rows * kPanelOutputs,
+              kPanelOutputs};
+  p.depthwise = p.weight.start + ceil_div(filter.outputs, kPanelOutputs) * p.weight.panel_floats;
   p.floats = p.depthwise + (filter.mlp ? 9 * p.channels : 0);
   return p;
 }
 
 bool reads_in_place(const DeformLayer& layer) {
   const View& input = layer.input;
+  const Index step = input.stride[2];
+  // A step of 0 would lose the sign that marks a pixel in the padding.
+  const bool steps_fit =
+      step > 0 && step <= 0x7fffffff && step * layer.height * layer.width < kMaxValues;
   return layer.filter.channels % 4 == 0 && input.stride[1] == 1 && input.stride[0] % 4 == 0 &&
-         input.stride[2] % 4 == 0 && input.stride[2] <= 0x7fffffff &&
+         step % 4 == 0 && steps_fit &&
          reinterpret_cast<size_t>(input.data) % (4 * bytes_of(input.dtype)) == 0;
 }
 
@@ -42,6 +49,8 @@ bool reads_in_place(const DeformLayer& layer) {
 View channels_last(const DeformLayer& layer, int channels, float* workspace, Queue queue) {
   if (reads_in_place(layer)) return layer.input;
   const Index pixels = Index(layer.height) * layer.width;
+  if (pixels * channels >= kMaxValues)
+    throw std::length_error("deform_layer: an image must have fewer than 2^33 values");
   const View target = {workspace, layer.input.dtype, {pixels * channels, 1, channels, 0}};
   const ChannelCopy copy = {target, layer.input, layer.batch,          pixels,
                             1,      channels,    layer.filter.channels};
@@ -95,8 +104,11 @@ void deform_layer(const DeformLayer& layer, Address<float> packed, const Epilogu
   params.packing = packing_for(layer.filter);
   const View input = channels_last(layer, params.packing.channels, workspace.data, queue);
   params.input = input.data;
-  params.entry_step = input.stride[0], params.pixel_step = int(input.stride[2]);
+  params.entry_step = input.stride[0], params.pixel_quads = int(input.stride[2] / 4);
   params.packed = packed.data;
+  params.inverse_side = 1.0f / layer.filter.side;
+  params.step_taps = kGemmDepth / params.packing.channels;
+  params.step_channels = kGemmDepth % params.packing.channels;
   params.offset_limit = layer.offset_limit;
   params.epilogue = epilogue;
 
@@ -105,10 +117,9 @@ void deform_layer(const DeformLayer& layer, Address<float> packed, const Epilogu
   params.tiles_across = unsigned(ceil_div(g.out_width, tile_width));
   params.tiles_down = unsigned(ceil_div(g.out_height, kGemmPixels / tile_width));
   const Index tiles = g.batch * params.tiles_down * params.tiles_across;
-  const bool few_taps = params.packing.pass_columns == kColumnGroups * kFewTapColumns;
-  const bool wide =
-      mlp || (few_taps && g.out_channels > kColumnGroups * kNarrowColumns &&
-              tiles * ceil_div(g.out_channels, kColumnGroups * kWideColumns) >= kBlocksToFill);
+  const bool few_taps = params.packing.predictor.panel_width == kColumnGroups * kFewTapColumns;
+  const bool wide = mlp || (few_taps && g.out_channels > kColumnGroups * kNarrowColumns &&
+                            tiles * ceil_div(g.out_channels, kPanelOutputs) >= kBlocksToFill);
   params.output_blocks =
       unsigned(ceil_div(g.out_channels, kColumnGroups * (wide ? kWideColumns : kNarrowColumns)));
   launch(mlp ? "dmlp" : "dpe",

@@ -15,15 +15,16 @@ namespace cuda {
 
 typedef OutputTile<16> DpeTile;
 typedef OutputTile<InterleavedWindow::kWidth> DmlpTile;
-const int kNarrowColumns = 4, kWideColumns = 8;  // a thread's outputs
 
 struct DeformLayerParams {
   DeformGeometry geometry;
   DeformPacking packing;
   const void* input;  // channels-last, with the packing's channels
   Index entry_step;
-  int pixel_step;
+  int pixel_quads;  // the stride between pixels, over 4
   const float* packed;
+  float inverse_side;            // of the kernel
+  int step_taps, step_channels;  // a step of the GEMM is so many taps, and so many channels more
   float offset_limit;
   Epilogue epilogue;
   unsigned output_blocks, tiles_across, tiles_down;
@@ -37,6 +38,11 @@ struct DeformLayerParams {
     return result;
   }
 
+  // The bias of `output`, with its rows of the weight below it.
+  PANO_INLINE const float* weight_panel(int output) const {
+    return packing.weight.panel(packed, output / kPanelOutputs) + output % kPanelOutputs;
+  }
+
   PANO_INLINE float offset(float predicted) const {
     return clamp(predicted, -offset_limit, offset_limit);
   }
@@ -44,6 +50,14 @@ struct DeformLayerParams {
 };
 
 PANO_INLINE int gemm_steps(int depth) { return (depth + kGemmDepth - 1) / kGemmDepth; }
+
+// Four channels of the pixel that starts at vector `quad`, or zeros if that is negative. Pascal
+// takes a dozen instructions over a 64-bit product, so strides are multiplied in beforehand, in 32
+// bits.
+template <class T>
+PANO_INLINE Pack<T, 4> load_quad(const T* first, int quad) {
+  return load_pixel<4>(first, 4, quad);
+}
 
 // The tap and the four channels that a thread stages, step by step.
 struct TapCursor {
@@ -55,11 +69,19 @@ struct TapCursor {
         channel(staged_depth() % channels),
         moved(true) {}
 
-  PANO_INLINE void advance(int channels) {
-    channel += kGemmDepth;
-    moved = channel >= channels;
-#pragma unroll 1
-    for (; channel >= channels; channel -= channels) ++tap;
+  PANO_INLINE int row(const DeformLayerParams& params) const {
+    return int((tap + 0.5f) * params.inverse_side);
+  }
+  PANO_INLINE int column(const DeformLayerParams& params) const {
+    return tap - row(params) * params.geometry.kernel_w;
+  }
+
+  PANO_INLINE void advance(const DeformLayerParams& params) {
+    channel += params.step_channels;
+    const bool carries = channel >= params.packing.channels;
+    if (carries) channel -= params.packing.channels;
+    tap += params.step_taps + carries;
+    moved = params.step_taps + carries;
   }
 };
 
@@ -68,21 +90,19 @@ template <class T>
 struct PatchSource {
   const DeformLayerParams& params;
   const T* input;
-  int y, x;
+  int top, left;  // where its first tap reads
   TapCursor at;
-  int pixel;
+  int quad;
   Pack<T, 4> loaded;
 
   PANO_INLINE void fetch() {
     const DeformGeometry& g = params.geometry;
     if (at.moved) {
-      pixel = at.tap < g.taps()
-                  ? pixel_at(g, g.tap_row(y, at.tap), column_at(g, g.tap_column(x, at.tap)))
-                  : -1;
+      const int row = at.row(params), column = column_at(g, left + at.column(params));
+      quad = row < g.kernel_h ? pixel_at(g, top + row, column) * params.pixel_quads : -1;
     }
-    const int channel = at.channel;
-    at.advance(params.packing.channels);
-    loaded = load_pixel<4>(input + channel, params.pixel_step, pixel);
+    loaded = load_quad(input + at.channel, quad);
+    at.advance(params);
   }
 
   PANO_INLINE Quad staged() const { return to_floats(loaded); }
@@ -94,19 +114,20 @@ struct SampleSource {
   const DeformLayerParams& params;
   const GemmResults<M>& predicted;
   const T* input;
-  int y, x, first_tap, end_tap;
+  int top, left, first_tap, end_tap;
   TapCursor at;
-  Pack<int, 4> corners;
+  int quads[4];
   float weights[4];
   Pack<T, 4> loaded[4];
 
   PANO_INLINE void locate() {
     const DeformGeometry& g = params.geometry;
     const int row = 3 * (at.tap - first_tap), pixel = staged_pixel();
-    const Located sample(g, g.tap_row(y, at.tap), g.tap_column(x, at.tap),
+    const Located sample(g, top + at.row(params), left + at.column(params),
                          params.offset(predicted.values[row][pixel]),
                          params.offset(predicted.values[row + 1][pixel]));
-    corners = sample.corners;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) quads[c] = sample.corners.lane[c] * params.pixel_quads;
     corner_weights(sample.fraction_y, sample.fraction_x,
                    params.mask(predicted.values[row + 2][pixel]), weights);
   }
@@ -114,12 +135,12 @@ struct SampleSource {
   PANO_INLINE void fetch() {
     if (at.moved) {
 #pragma unroll
-      for (int c = 0; c < 4; ++c) corners.lane[c] = -1, weights[c] = 0;
+      for (int c = 0; c < 4; ++c) quads[c] = -1, weights[c] = 0;
       if (at.tap < end_tap) locate();
     }
-    const int channel = at.channel;
-    at.advance(params.packing.channels);
-    gather_corners(input + channel, params.pixel_step, corners, loaded);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) loaded[c] = load_quad(input + at.channel, quads[c]);
+    at.advance(params);
   }
 
   PANO_INLINE Quad staged() const { return blend(loaded, weights); }
@@ -140,48 +161,73 @@ __global__ void __launch_bounds__(kThreads, 2) dpe_kernel(DeformLayerParams para
     GemmResults<N> results;
   } smem;
   const DeformGeometry& g = params.geometry;
-  const PackedMatrix &predictor = params.packing.predictor, &weight = params.packing.weight;
   const DpeTile tile = params.tile<DpeTile, N>();
   const T* input = static_cast<const T*>(params.input) + tile.entry * params.entry_step;
-  const int y = tile.y + staged_pixel() / tile.kWidth, x = tile.x + staged_pixel() % tile.kWidth;
-  const int channels = params.packing.channels, pass_taps = kColumnGroups * M / 3;
+  const int top = g.tap_row(tile.y + staged_pixel() / tile.kWidth, 0);
+  const int left = g.tap_column(tile.x + staged_pixel() % tile.kWidth, 0);
+  const int channels = params.packing.channels;
+  const int pass_columns = kColumnGroups * M, pass_taps = pass_columns / 3;
 
-  Accumulator<N> output(weight.bias(params.packed) + tile.channel);
+  const float* weight = params.weight_panel(tile.channel);
+  Accumulator<N> output(weight);
 #pragma unroll 1
-  for (int tap = 0, column = 0; tap < g.taps(); tap += pass_taps, column += kColumnGroups * M) {
-    Accumulator<M> predicted(predictor.bias(params.packed) + column);
-    const PatchSource<T> patches = {params, input, y, x, TapCursor(0, channels), -1, {}};
-    predicted.run(patches, predictor.row(params.packed, 0) + column, predictor.pitch,
-                  gemm_steps(g.taps() * channels), smem.passes.stages.predictor);
+  for (int tap = 0; tap < g.taps(); tap += pass_taps) {
+    const float* predictor = params.packing.predictor.panel(params.packed, tap / pass_taps);
+    Accumulator<M> predicted(predictor);
+    const PatchSource<T> patches = {params, input, top, left, TapCursor(0, channels), -1, {}};
+    predicted.template run<pass_columns>(patches, predictor + pass_columns,
+                                         gemm_steps(g.taps() * channels),
+                                         smem.passes.stages.predictor);
     predicted.share(smem.passes.predicted);
 
     const int end = min(tap + pass_taps, g.taps());
-    const SampleSource<T, M> samples = {params, smem.passes.predicted,    input, y,  x, tap,
-                                        end,    TapCursor(tap, channels), {},    {}, {}};
-    output.run(samples, weight.row(params.packed, tap * channels) + tile.channel, weight.pitch,
-               gemm_steps((end - tap) * channels), smem.passes.stages.output);
+    const SampleSource<T, M> samples = {params, smem.passes.predicted,    input, top, left, tap,
+                                        end,    TapCursor(tap, channels), {},    {},  {}};
+    output.template run<kPanelOutputs>(samples, weight + Index(1 + tap * channels) * kPanelOutputs,
+                                       gemm_steps((end - tap) * channels),
+                                       smem.passes.stages.output);
   }
   output.share(smem.results);
   tile.finish<T>(params.epilogue, smem.results, g.out_channels, g.out_height, g.out_width);
 }
 
-// Four channels of DMLP's 3x3 depthwise convolution, at one pixel.
-template <class T>
-PANO_INLINE Quad depthwise(const DeformLayerParams& params, const T* input, int channel, int y,
-                           const int* columns) {
-  Quad sums = {};
-  if (channel >= params.packing.channels) return sums;
-  const float* filter = params.packed + params.packing.depthwise + 9 * channel;
+// DMLP's 3x3 depthwise convolution, at one pixel.
+struct Depthwise {
+  int first_row;    // in vectors, like the rest
+  int columns[3];   // within a row
+  unsigned inside;  // a bit for each tap
+
+  PANO_INLINE Depthwise(const DeformLayerParams& params, int y, int x) : inside(0) {
+    const DeformGeometry& g = params.geometry;
+    first_row = (min(y, g.height) - 1) * g.width * params.pixel_quads;
 #pragma unroll
-  for (int tap = 0; tap < 9; ++tap) {
-    const int pixel = pixel_at(params.geometry, y + tap / 3 - 1, columns[tap % 3]);
-    const Quad values = to_floats(load_pixel<4>(input + channel, params.pixel_step, pixel));
-    const Quad weights = load_pack<4>(filter + 4 * tap, true);
+    for (int j = 0; j < 3; ++j) {
+      const int column = column_at(g, x + j - 1);
+      columns[j] = column * params.pixel_quads;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums.lane[i] += values.lane[i] * weights.lane[i];
+      for (int i = 0; i < 3; ++i) inside |= (pixel_at(g, y + i - 1, column) >= 0) << (3 * i + j);
+    }
   }
-  return sums;
-}
+
+  // Four channels.
+  template <class T>
+  PANO_INLINE Quad at(const DeformLayerParams& params, const T* input, int channel) const {
+    Quad sums = {};
+    if (channel >= params.packing.channels) return sums;
+    const float* filter = params.packed + params.packing.depthwise + 9 * channel;
+    const Index row_step = 4 * Index(params.geometry.width * params.pixel_quads);
+    const T* row = input + channel + 4 * Index(first_row);
+#pragma unroll
+    for (int tap = 0; tap < 9; ++tap) {
+      const Quad values = gather<4>(row + 4 * Index(columns[tap % 3]), inside >> tap & 1);
+      const Quad weights = load_pack<4>(filter + 4 * tap, true);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums.lane[i] += values.lane[i] * weights.lane[i];
+      if (tap % 3 == 2) row += row_step;
+    }
+    return sums;
+  }
+};
 
 // Offsets stay in the registers that accumulate them. Those leave no room to fetch ahead.
 template <class T>
@@ -196,24 +242,26 @@ __global__ void __launch_bounds__(kThreads, 2) dmlp_kernel(DeformLayerParams par
     GemmResults<kWideColumns> results;
   } smem;
   const DeformGeometry& g = params.geometry;
-  const PackedMatrix &predictor = params.packing.predictor, &weight = params.packing.weight;
   const DmlpTile tile = params.tile<DmlpTile, kWideColumns>();
   const T* input = static_cast<const T*>(params.input) + tile.entry * params.entry_step;
   const int channels = params.packing.channels;
 
-  Accumulator<kWideColumns> output(weight.bias(params.packed) + tile.channel);
+  Accumulator<kWideColumns> output(params.weight_panel(tile.channel));
 #pragma unroll 1
   for (int first = 0; first < channels; first += kMlpPassChannels) {
-    const int y = tile.y + staged_pixel() / tile.kWidth, x = tile.x + staged_pixel() % tile.kWidth;
-    const int columns[] = {column_at(g, x - 1), column_at(g, x), column_at(g, x + 1)};
-    Accumulator<kMlpColumns> predicted(predictor.bias(params.packed) + 3 * first);
+    const Depthwise depthwise(params, tile.y + staged_pixel() / tile.kWidth,
+                              tile.x + staged_pixel() % tile.kWidth);
+    const int pass_columns = kColumnGroups * kMlpColumns;
+    const float* predictor =
+        params.packing.predictor.panel(params.packed, first / kMlpPassChannels);
+    Accumulator<kMlpColumns> predicted(predictor);
 #pragma unroll 1
     for (int depth = 0; depth < channels; depth += kGemmDepth) {
       GemmStage<kMlpColumns>& stage = smem.stages[depth / kGemmDepth % 2];
       WeightTile<kMlpColumns> weights;
-      weights.fetch(predictor.row(params.packed, depth) + 3 * first, predictor.pitch);
+      weights.fetch<pass_columns>(predictor + Index(1 + depth) * pass_columns);
       stage.put(weights);
-      stage.put(depthwise(params, input, depth + staged_depth(), y, columns));
+      stage.put(depthwise.at(params, input, depth + staged_depth()));
       __syncthreads();
       predicted.add(stage);
     }
@@ -222,18 +270,19 @@ __global__ void __launch_bounds__(kThreads, 2) dmlp_kernel(DeformLayerParams par
     const int end = min(first + kMlpPassChannels, channels);
 #pragma unroll 1
     for (int depth = first; depth < end; depth += kGemmDepth) {
-      smem.sampling.window.fill(g, input + depth, params.pixel_step, channels - depth, tile.y,
+      smem.sampling.window.fill(g, input + depth, 4 * params.pixel_quads, channels - depth, tile.y,
                                 tile.x);
       __syncthreads();
       WeightTile<kWideColumns> weights;
-      weights.fetch(weight.row(params.packed, depth) + tile.channel, weight.pitch);
+      weights.fetch<kPanelOutputs>(params.weight_panel(tile.channel) +
+                                   Index(1 + depth) * kPanelOutputs);
       const int plane = column_group(), pixel = first_own_pixel();
       Quad samples = {};
       if (depth + plane < channels) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           samples.lane[i] = smem.sampling.window.sample(
-              g, plane, input + depth + plane, params.pixel_step, tile.y, tile.x,
+              g, plane, input + depth + plane, 4 * params.pixel_quads, tile.y, tile.x,
               pixel / tile.kWidth, pixel % tile.kWidth + i,
               params.offset(predicted.columns[0].lane[i]),
               params.offset(predicted.columns[4].lane[i]),

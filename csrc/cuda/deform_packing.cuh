@@ -12,22 +12,24 @@ namespace cuda {
 const int kFewTapColumns = 2, kManyTapColumns = 5, kMlpColumns = 12;
 const int kMlpPassChannels = kColumnGroups * kMlpColumns / 3;
 
-// A row of biases, then a row for each tap and padded channel, then rows of zeros.
-struct PackedMatrix {
-  Index start;
-  int pitch;
+// A thread's outputs, and the width of a panel of the weight.
+const int kNarrowColumns = 4, kWideColumns = 8, kPanelOutputs = kColumnGroups * kWideColumns;
 
-  PANO_INLINE const float* bias(const float* packed) const { return packed + start; }
-  PANO_INLINE const float* row(const float* packed, int depth) const {
-    return packed + start + Index(1 + depth) * pitch;
+// Row-major panels, one after another. Each has a row of biases, then a row for each tap and padded
+// channel, then rows of zeros.
+struct PackedMatrix {
+  Index start, panel_floats;
+  int panel_width;
+
+  PANO_INLINE const float* panel(const float* packed, int index) const {
+    return packed + start + index * panel_floats;
   }
 };
 
 struct DeformPacking {
-  int channels;      // padded to a multiple of 4
-  int pass_columns;  // of the predictor
-  PackedMatrix predictor, weight;
-  Index depthwise;  // the start of DMLP's [channels / 4, 9, 4]
+  int channels;                    // padded to a multiple of 4
+  PackedMatrix predictor, weight;  // The predictor has a panel for each pass.
+  Index depthwise;                 // the start of DMLP's [channels / 4, 9, 4]
   Index floats;
 };
 
@@ -75,9 +77,11 @@ __global__ void __launch_bounds__(kThreads) deform_pack_kernel(DeformPackParams 
   }
   const bool predicts = index < packing.weight.start;
   const PackedMatrix matrix = predicts ? packing.predictor : packing.weight;
-  const int depth = int((index - matrix.start) / matrix.pitch) - 1;
-  const int column = int((index - matrix.start) % matrix.pitch);
-  const int output = predicts ? predictor_output(filter, packing.pass_columns, column)
+  const Index within = (index - matrix.start) % matrix.panel_floats;
+  const int panel = int((index - matrix.start) / matrix.panel_floats);
+  const int depth = int(within / matrix.panel_width) - 1;
+  const int column = panel * matrix.panel_width + int(within % matrix.panel_width);
+  const int output = predicts ? predictor_output(filter, matrix.panel_width, column)
                      : column < filter.outputs ? column
                                                : -1;
   const int tap = depth / packing.channels, channel = depth % packing.channels;

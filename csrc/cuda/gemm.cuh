@@ -32,12 +32,13 @@ struct WeightTile {
   }
 
   // Plain loads, which on Pascal leave the read-only cache to the gathers.
-  PANO_INLINE void fetch(const float* first, int pitch) {
+  template <int Pitch>
+  PANO_INLINE void fetch(const float* first) {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const unsigned quad = has(i) ? i * kThreads + threadIdx.x : 0;
-      quads[i] = *reinterpret_cast<const Quad*>(
-          first + (quad / kQuadsAcross * pitch + quad % kQuadsAcross * 4));
+      const unsigned skipped = quad / kQuadsAcross * (Pitch / 4 - kQuadsAcross);
+      quads[i] = reinterpret_cast<const Quad*>(first)[quad + skipped];
     }
   }
 };
@@ -123,12 +124,11 @@ struct Accumulator {
   // Adds `steps` steps. source.fetch() starts the loads of the next, which the FMAs then hide, and
   // source.staged() gives its values. One step past the last is fetched, and so must be readable.
   // Ends with a barrier.
-  template <class Source>
-  PANO_INLINE void run(Source source, const float* weights, int pitch, int steps,
-                       GemmStage<N> (&stages)[2]) {
+  template <int Pitch, class Source>
+  PANO_INLINE void run(Source source, const float* weights, int steps, GemmStage<N> (&stages)[2]) {
     WeightTile<N> tile;
     source.fetch();
-    tile.fetch(weights, pitch);
+    tile.template fetch<Pitch>(weights);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       GemmStage<N>& stage = stages[step % 2];
@@ -136,7 +136,7 @@ struct Accumulator {
       stage.put(tile);
       __syncthreads();
       source.fetch();
-      tile.fetch(weights += kGemmDepth * pitch, pitch);
+      tile.template fetch<Pitch>(weights += kGemmDepth * Pitch);
       add(stage);
     }
     __syncthreads();

@@ -21,6 +21,7 @@ LAYERS = {
     "dpe": Layer(24, 72, (9, 18)),
     "dpe_strided": Layer(6, 5, (11, 9), stride=2, batch=2, bias=False),
     "dpe_even_kernel": Layer(4, 8, (8, 8), side=2),
+    "dpe_5x5": Layer(10, 70, (8, 9), side=5),
     "dpe_one_pixel": Layer(1, 1, (1, 1)),
     "dmlp": dmlp(20, 24, (9, 30), batch=2),
     "dmlp_two_passes": dmlp(70, 131, (5, 7), bias=False),
@@ -100,6 +101,14 @@ def test_a_slice_of_channels_into_its_own_residual(backend, layer, first):
     compare.assert_close(output, expected)
     assert room[:, 12:15].isnan().all()
     assert room[:, 21:].isnan().all()
+
+
+@kinds
+def test_a_broadcast_input_is_still_padded_with_zeros(backend, layer):
+    operands = {name: each.to(backend.device) for name, each in layer.operands().items()}
+    operands["input"] = operands["input"][..., :1, :1].clone().expand(-1, -1, *layer.size)
+    output = fused.deform_layer(*fused.deform_layer.positional(**operands, **layer.options))
+    compare.assert_close(output, layer.oracle(operands))
 
 
 @kinds
