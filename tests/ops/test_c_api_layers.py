@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pano_kernels.export import write_stitch_file
 from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
 from pano_kernels.ops._core import native
 from support import compare
@@ -234,10 +233,11 @@ def test_the_tail(api, tail):
 
 
 def test_the_tail_of_a_pipeline(api, tmp_path):
+    export = pytest.importorskip("pano_kernels.export", exc_type=ImportError)
     rig = Rig([Camera.from_fov(48, 32, 110, name="front")])
     stitcher = Stitcher(rig, Cylinder(70, 19), mean=[0.5] * 3, std=[0.5] * 3)
     of_class = [7, 1, 255, 2, 3]
-    write_stitch_file(stitcher, of_class, tmp_path / "m.stitch", margin=9)
+    export.write_stitch_file(stitcher, of_class, tmp_path / "m.stitch", margin=9)
     api("open", bytes(tmp_path / "m.stitch"), 0, byref(pipeline := c_void_p()))
     call, labels, logits = Tail(size=(19, 88), classes=5).call(api, pipeline, margin=9)
     api("tail_labels", *call.values())
