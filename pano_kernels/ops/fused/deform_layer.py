@@ -129,4 +129,9 @@ class DeformLayer(WithEpilogue):
         return ["DPE" if self.depthwise is None else "DMLP", *super().describe()]
 
 
-deform_layer = FusedOp("deform_layer", DeformLayer, triton="triton_backend:deform_layer")
+deform_layer = FusedOp(
+    "deform_layer",
+    DeformLayer,
+    triton="triton_backend:deform_layer",
+    cuda="cuda_backend:deform_layer",
+)
