@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-import counts
+import frame_counts
 import pano_kernels as pk
 from support import sanitized
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a re
 
 @sanitized.needs_gcc
 def test_the_gpu_tests(tmp_path):
-    sanitized.build_shim(tmp_path, checks=["-O0"])
+    sanitized.build_shim(tmp_path, flags=["-O0"])
     tests = (sanitized.ROOT / "tests").rglob("test_*.py")
     files = [each for each in tests if re.search(r"mark\.gpu\b", each.read_text("utf-8"))]
     command = [
@@ -95,7 +95,7 @@ def test_counts_leave_out_views_and_allocations_and_take_in_our_kernels(x):
         with pk.use_backend("triton"):
             pk.position_attention(logits, logits, logits)
 
-    product, argmax, *attention = counts.launches_of(frame)
-    assert counts.moved_bytes(product) == 4 * (32 + 8 + 32)
-    assert (argmax.name, counts.moved_bytes(argmax)) == ("upsample_argmax", 4 * 32 + 8 * 64)
+    product, argmax, *attention = frame_counts.launches_of(frame)
+    assert frame_counts.moved_bytes(product) == 4 * (32 + 8 + 32)
+    assert (argmax.name, frame_counts.moved_bytes(argmax)) == ("upsample_argmax", 4 * 32 + 8 * 64)
     assert "attend" in [each.name for each in attention]

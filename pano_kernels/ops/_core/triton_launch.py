@@ -176,7 +176,8 @@ def forget_launches() -> None:
 
 
 def launch_options(layer: Hashable) -> dict[str, bool]:
-    return {"launch_pdl": True} if getattr(layer, "pdl", False) else {}
+    """Triton 3.9 announces that it will stop fusing multiplications and additions by default."""
+    return {"enable_fp_fusion": True, "launch_pdl": getattr(layer, "pdl", False)}
 
 
 def _time(run: Callable[[], None], quantiles: Sequence[float]) -> Any:

@@ -107,8 +107,8 @@ def convolve(
     matrix = packing.pack(weight, g, copy_channels)
     pixels, table, splits = g.batch * g.out_height * g.out_width, None, 1
     # For narrower segments, the table would be as large as the samples.
-    if layer.segment >= 64 and layer.segment % 32 == 0 and not layer.int64_indices:
-        words = pixels * g.groups * layer.slots * triton_table.WORDS.value
+    if layer.segment >= 64 and layer.segment % 32 == 0:
+        words = triton_table.size(pixels * g.groups * layer.slots, layer.segment)
         table = input.new_empty(words, dtype=torch.int64)
         if layer.small and epilogue.output.stride(1) == 1:
             splits = _split_count(layer, pixels, input.device)

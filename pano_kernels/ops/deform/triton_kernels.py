@@ -68,7 +68,7 @@ def _output_tile(tensor, strides, pixels, channel, channel_valid):
 @triton.jit
 def _fill_table(
     table, offset, offset_strides, mask, mask_strides, limit, height, width, out_height, out_width,
-    tile, group, first_slot, DTYPE: tl.constexpr, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    tile, group, first_slot, input, PIXELS: tl.constexpr, TILE_WIDTH: tl.constexpr,
     LAYER: tl.constexpr,
 ):  # fmt: skip
     """A program's own entries. Programs that share some write the same values."""
@@ -87,7 +87,11 @@ def _fill_table(
             pixels, tap, segment, own, LAYER, limit,
         )  # fmt: skip
         entry = triton_table.entries(table, pixels, group, slot, out_height, out_width, LAYER)
-        triton_table.write(entry, pixels[3] & own, location, segment, DTYPE, LAYER)
+        first_pixel = pixels[0] * height * width
+        triton_table.write(
+            table, entry, pixels[3] & own, input, first_pixel, location, segment, LAYER
+        )
+    triton_table.write_zeros(table, LAYER)
     tl.debug_barrier()
 
 
@@ -132,7 +136,7 @@ def forward(
         first_slot = split * (LAYER.slots // LAYER.splits)
         _fill_table(
             table, offset, offset_strides, mask, mask_strides, limit, height, width, out_height,
-            out_width, tile, group, first_slot, input.dtype.element_ty, PIXELS, TILE_WIDTH, LAYER,
+            out_width, tile, group, first_slot, input, PIXELS, TILE_WIDTH, LAYER,
         )  # fmt: skip
         entry = triton_table.entries(table, rows, group, first_slot, out_height, out_width, LAYER)
         for step in range(LAYER.slots // LAYER.splits * chunks):
@@ -140,8 +144,8 @@ def forward(
             weights = _weight_tile(
                 weight, weight_row, first_slot + slot, chunk, DEPTH, LANES, LAYER
             )
-            lanes = entry_lanes(input, rows[0], height, width, chunk, LANES, LAYER)
-            samples = triton_table.sample(lanes, entry + slot * triton_table.WORDS, LAYER)
+            lanes = input + chunk * LANES + tl.arange(0, LANES)[None, :]
+            samples = triton_table.sample(lanes, entry + slot * triton_table.WORDS)
             acc = mma(samples, weights, acc, LAYER.tf32)
     else:
         pixel, slot = tile_samples(PIXELS, SLOTS, LAYER)

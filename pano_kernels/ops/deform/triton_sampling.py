@@ -171,13 +171,34 @@ def corner_weights(location):
     return upper * (1 - fx), upper * fx, lower * (1 - fx), lower * fx
 
 
+@triton.constexpr_function
+def _packed_fma(is_bfloat16, is_first):
+    """sm_80 has no other bfloat16 arithmetic than this."""
+    fma = f"fma.rn.{'bf16' if is_bfloat16 else 'f16'}x2 $0, $1, $2"
+    return (
+        f"{{ .reg .b32 zero; mov.b32 zero, 0x80008000; {fma}, zero; }}"
+        if is_first
+        else f"{fma}, $3;"
+    )
+
+
 @triton.jit
 def blend(acc, values, weights):
     """acc + values · weights. Half precision stays packed, two lanes to an instruction."""
-    if INTERPRETED:  # which has no bfloat16 arithmetic
-        values = values.to(tl.float32)
-    term = values * weights.to(values.dtype)[:, None]
-    return term if acc is None else acc + term
+    if INTERPRETED or values.dtype == tl.float32 or values.shape[1] == 1:
+        term = values.to(tl.float32) * weights.to(tl.float32)[:, None]
+        return term if acc is None else acc + term
+    else:
+        asm: tl.constexpr = _packed_fma(values.dtype == tl.bfloat16, acc is None)
+        weights = weights.to(values.dtype)[:, None]
+        if acc is None:
+            return tl.inline_asm_elementwise(
+                asm, "=r,r,r", [values, weights], values.dtype, True, 2
+            )
+        else:
+            return tl.inline_asm_elementwise(
+                asm, "=r,r,r,r", [values, weights, acc], values.dtype, True, 2
+            )
 
 
 @triton.jit
@@ -188,5 +209,5 @@ def sample(lanes, location, segment, height, width, PIXELS: tl.constexpr, LAYER:
     for each in tl.static_range(4):
         index = element(corners[each], segment, height, width, LAYER.planar, LAYER)
         values = tl.load(lanes + index[:, None], inside[each][:, None], other=0.0)
-        acc = blend(acc, values.to(tl.float32) if lanes.shape[1] == 1 else values, weights[each])
+        acc = blend(acc, values, weights[each])
     return as_matrix(acc.to(lanes.dtype.element_ty), PIXELS, LAYER)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 
 from pano_kernels.ops._core import triton_launch
-from pano_kernels.ops._core.triton_launch import Config, mma_size, next_power_of_2
+from pano_kernels.ops._core.triton_launch import Config, cdiv, mma_size, next_power_of_2
 
 
 class Window(NamedTuple):
@@ -39,8 +39,22 @@ def conv(
     device: torch.device,
 ) -> tuple[Config, int]:  # fmt: skip
     """With the number of splits, which divides the steps of the depth."""
-    step = min(64 if dtype.itemsize == 2 else 32, mma_size(depth))
-    return Config((64, min(64, mma_size(outputs)), step), 4, 3), 1
+    sms, half = triton_launch.sm_count(device), dtype.itemsize == 2
+    step = min(64 if half else 32, mma_size(depth))
+    steps = cdiv(depth, step)
+    for rows, columns in ((128, 128), (128, 64), (64, 64), (64, 32)):
+        columns = min(columns, mma_size(outputs))
+        programs = cdiv(pixels, rows) * cdiv(outputs, columns)
+        if programs >= 1.5 * sms and cdiv(outputs, columns) * columns < 1.15 * outputs + 32:
+            break
+    splits = max(
+        n
+        for n in range(1, 10)
+        if steps % n == 0
+        and (n == 1 or (n * programs <= 1.5 * sms and steps >= 4 * n and steps > 24))
+    )
+    stages = min(steps, 4 if triton_launch.has_large_smem(device) else 3)
+    return Config((rows, columns, step), 8 if rows * columns > 8192 else 4, stages), splits
 
 
 @functools.lru_cache(4096)
