@@ -4,16 +4,14 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import torch
 import triton
 
-import pano_kernels as pk
 from counts import sass
 from harness.deform_cases import TUNED
-from pano_kernels.ops._core import backends, triton_launch
-from support import compare, triton_offline
+from pano_kernels.ops._core import triton_launch
+from support import compare, fused_layers, triton_offline
 from support.attention import Channel, Fast, Position
 
 CHIP = 90
@@ -31,24 +29,14 @@ CASES: dict[str, Callable[[], object]] = {
     "position3200": lambda: _train(Position(64, 512, (25, 128), (25, 128), batch=1)),
     "channel3200": lambda: _train(Channel(512, (25, 128), batch=1)),
     "fast12800": lambda: _train(Fast(32, 128, (50, 256), (50, 256), batch=1)),
+    **{x: functools.partial(fused_layers.call, x, torch.float16) for x in fused_layers.NAMES},
 }
-
-
-def _launches(call: Callable[[], object]) -> list[triton_offline.Launch]:
-    with (
-        triton_offline.recorded_launches() as recorded,
-        mock.patch.object(backends, "choose", return_value="triton"),
-        mock.patch.object(triton_launch, "has_large_smem", return_value=True),
-        pk.use_backend("triton"),
-    ):
-        call()
-    return recorded
 
 
 def count() -> Iterator[tuple[str, str, triton_launch.Config, sass.Counts]]:
     """Each launch's case, kernel, first configuration and counts."""
     for name, call in CASES.items():
-        for launch in _launches(call):
+        for launch in triton_offline.launches_on(CHIP, call):
             config = launch.kernel.candidates(launch.layer)[0]
             compiled = triton_offline.compile_for(CHIP, launch, config)
             with tempfile.TemporaryDirectory() as folder:

@@ -40,6 +40,11 @@ class Foreign(Case):
     name: str
     size: tuple[int, int]
 
+    @property
+    def inexact(self):
+        """OpenVINO's ViT is off by 1.5e-3 of the largest value."""
+        return [("openvino", "float32")] if self.name.startswith("vit") else []
+
     def draw(self, batch, normal):
         return {"x": normal(batch, 3, *self.size)}
 

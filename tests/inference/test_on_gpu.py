@@ -92,7 +92,7 @@ def test_a_faulty_kernel_gives_no_result(fault, reason, monkeypatch):
     assert list(unfused(fast)) == ["fused_conv2d"]
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.skipif(bool(pk.backend_status()["triton"]), reason="needs Triton's interpreter")
 def test_a_cpu_model_takes_triton_for_one_call(net):
     x = torch.randn(1, 3, 4, 6)
     fast = pk.optimize(net, (x,))

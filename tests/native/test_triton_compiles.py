@@ -9,10 +9,14 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+from support import fused_layers
 from support.triton_survey import LAYERS, ODD_LAYERS, SHARED_BYTES
 
 _MOST_SPILT_BYTES = 256  # a thread
-_WITHOUT_GEMMS = ("_copy", "mean_gradients")
+_WITHOUT_GEMMS = {
+    "_copy", "mean_gradients", "merge", "_affine", "_bordered", "_layer_norm", "_moments",
+    "_normalizer", "_resize", "_pool", "_argmax",
+}  # fmt: skip
 _TYPES_AND_LAYOUTS = [
     ("float32", "contiguous"),
     ("float16", "channels_last"),
@@ -35,29 +39,31 @@ def compiled(chip, *arguments):
     return rows
 
 
+_FUSED = {*fused_layers.NAMES, "argmax"}
+
+
 @pytest.mark.parametrize(
-    ("chip", "dtype", "layout"),
+    "survey",
     [
-        pytest.param(chip, *each, marks=() if (chip, *each) in _IN_CI else pytest.mark.release)
-        for chip in SHARED_BYTES
-        for each in _TYPES_AND_LAYOUTS
+        *((*each, "first") for each in _IN_CI),
+        *(
+            pytest.param((chip, *each, "all"), marks=pytest.mark.release)
+            for chip in SHARED_BYTES
+            for each in _TYPES_AND_LAYOUTS
+        ),
     ],
+    ids=str,
 )
-def test_every_configuration(chip, dtype, layout):
-    rows = compiled(chip, dtype, layout)
-    assert {row["layer"] for row in rows} == set(LAYERS)
+def test_configurations(survey):
+    rows = compiled(*survey)
+    assert {row["layer"] for row in rows} == set(LAYERS) | _FUSED
     assert [row for row in rows if row["stack_bytes"] > _MOST_SPILT_BYTES] == []
-    assert [
-        row for row in rows if not row["tensor_cores"] and row["kernel"] not in _WITHOUT_GEMMS
-    ] == []
+    assert {row["kernel"] for row in rows if not row["tensor_cores"]} <= _WITHOUT_GEMMS
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
-    ("chip", "dtype", "layout"),
-    [
-        pytest.param(86, "float32", "channels_last", marks=pytest.mark.release),
-        (90, "bfloat16", "strided"),
-    ],
+    "survey", [(86, "float32", "channels_last"), (90, "bfloat16", "strided")], ids=str
 )
-def test_odd_layers(chip, dtype, layout):
-    assert {row["layer"] for row in compiled(chip, dtype, layout, "odd")} == set(ODD_LAYERS)
+def test_odd_layers(survey):
+    assert {row["layer"] for row in compiled(*survey, "odd")} == set(ODD_LAYERS) | _FUSED

@@ -10,6 +10,8 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
+import pano_kernels as pk
+from pano_kernels.ops._core import backends, triton_launch
 from pano_kernels.ops._core.triton_launch import Kernel, launch_options
 
 
@@ -50,6 +52,20 @@ def recorded_launches():
 
     with mock.patch.object(Kernel, "__call__", record):
         yield launches
+
+
+def launches_on(chip, call):
+    """What a call on CPU tensors would launch on a large GPU of that chip."""
+    traits = {"has_large_smem": chip == 90, "has_pdl": chip == 90, "sm_count": 132}
+    with (
+        recorded_launches() as launches,
+        mock.patch.object(backends, "choose", return_value="triton"),
+        mock.patch.multiple(triton_launch, **{k: lambda _, x=x: x for k, x in traits.items()}),
+        pk.use_backend("triton"),
+    ):
+        call()
+        triton_launch.forget_launches()
+    return launches
 
 
 def compile_for(chip, launch, config):

@@ -5,13 +5,14 @@ A script, since Triton cannot compile in a process that has its interpreter on.
 
 import json
 import sys
+from functools import partial
 from unittest import mock
 
 import torch
 
 import pano_kernels as pk
-from pano_kernels.ops._core import backends, triton_launch
-from support import compare, triton_offline
+from pano_kernels.ops._core import triton_launch
+from support import compare, fused_layers, triton_offline
 from support.attention import Channel, Fast, Position
 from support.deform import Conv, mlp
 
@@ -38,29 +39,28 @@ ODD_LAYERS = {
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
-def launches(case, dtype, layout, chip):
-    with (
-        triton_offline.recorded_launches() as recorded,
-        mock.patch.object(backends, "choose", return_value="triton"),
-        mock.patch.object(triton_launch, "has_large_smem", return_value=chip == 90),
-        pk.use_backend("triton"),
-    ):
-        compare.with_gradients(case.ours, case.operands(), dtype=dtype, layout=layout)
-    return recorded
-
-
-def survey(chip, dtype, layout, odd):
-    """Odd layers get the first configuration only, with 64-bit indices and ordered gradients."""
-    torch.use_deterministic_algorithms(odd)
+def _calls(dtype, layout, odd):
     for name, case in (ODD_LAYERS if odd else LAYERS).items():
-        with mock.patch.object(triton_launch, "needs_int64_indices", return_value=odd):
-            recorded = launches(case, getattr(torch, dtype), layout, chip)
-        for launch in recorded:
-            for config in launch.kernel.candidates(launch.layer)[: 1 if odd else None]:
+        operands = case.operands()
+        yield name, partial(compare.with_gradients, case.ours, operands, dtype=dtype, layout=layout)
+    for name in fused_layers.NAMES:
+        yield name, partial(fused_layers.call, name, dtype)
+    yield "argmax", partial(pk.upsample_argmax, torch.empty(1, 3, 8, 8, dtype=dtype), 32)
+
+
+def survey(chip, dtype, layout, depth):
+    """Odd layers have 64-bit indices and ordered gradients. Only "all" tries each configuration."""
+    torch.use_deterministic_algorithms(odd := depth == "odd")
+    wide = dict.fromkeys(("needs_int64_indices", "spans_int64"), lambda *_: odd)
+    for name, call in _calls(getattr(torch, dtype), layout, odd):
+        with mock.patch.multiple(triton_launch, **wide):
+            launches = triton_offline.launches_on(chip, call)
+        for launch in launches:
+            for config in launch.kernel.candidates(launch.layer)[: None if depth == "all" else 1]:
                 used = triton_offline.resources(triton_offline.compile_for(chip, launch, config))
                 row = {"layer": name, "kernel": launch.kernel.function.__name__, "config": config}
                 print(json.dumps(row | used._asdict()))
 
 
 if __name__ == "__main__":
-    survey(int(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4:] == ["odd"])
+    survey(int(sys.argv[1]), *sys.argv[2:])

@@ -87,7 +87,11 @@ def _attend_tiles(layer: AttentionLayer) -> list[Config]:
 
 
 def _score_tiles(layer: AttentionLayer) -> list[Config]:
-    if layer.half:
+    if layer.depth < 32 or layer.depth % 16 or layer.channels % 16:
+        # Tiles too small for Hopper's asynchronous MMA, with which Triton 3.6 gave such a layer
+        # a wrong gradient.
+        tiles = [AttentionTile(32, 32, 32, 4, 1)]
+    elif layer.half:
         tiles = [AttentionTile(64, 64, 64, 4, 3), AttentionTile(128, 64, 64, 8, 3)]
         tiles += [AttentionTile(128, 128, 64, 8, 3)] if layer.large_smem else []
     elif layer.large_smem:

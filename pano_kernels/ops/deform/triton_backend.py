@@ -10,7 +10,7 @@ from pano_kernels.ops._core import triton_launch
 from pano_kernels.ops._core.triton_affine import split_k
 from pano_kernels.ops._core.triton_copy import copy_channels
 from pano_kernels.ops._core.triton_epilogue import Epilogue
-from pano_kernels.ops._core.triton_launch import cdiv, has_pdl
+from pano_kernels.ops._core.triton_launch import cdiv
 from pano_kernels.ops.deform import packing, shared_gradients, triton_table, triton_tuning
 from pano_kernels.ops.deform.geometry import Geometry, Gradients, describe
 from pano_kernels.ops.deform.triton_tuning import Layer
@@ -112,6 +112,7 @@ def convolve(
         table = input.new_empty(words, dtype=torch.int64)
         if layer.small and epilogue.output.stride(1) == 1:
             splits = _split_count(layer, pixels, input.device)
+    pdl = triton_launch.has_pdl(input.device)
     with split_k(epilogue, splits) as own:
         triton_tuning.forward(
             (packed, offset, mask, matrix, table, *own.tensors),
@@ -120,7 +121,7 @@ def convolve(
                 None if limit is None else float(limit),
                 *_sizes(g),
             ),
-            Layer(*layer[:-4], table is not None, splits, own.steps, has_pdl(input.device)),
+            layer._replace(tabled=table is not None, splits=splits, steps=own.steps, pdl=pdl),
         )
 
 

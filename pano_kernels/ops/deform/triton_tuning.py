@@ -79,6 +79,8 @@ def _forward_tiles(layer: Layer) -> list[Config]:
         tiles += [Tile(32, 8, 32, 128, 4)] if layer.outputs <= 64 else []
     elif not layer.large_smem and not layer.half:
         tiles = [Tile(32, 8, 64, 128, 8), Tile(32, 8, 32, 128, 4)]
+    elif layer.tabled and layer.half:
+        tiles = [Tile(64, 8, 64, 128, 4), Tile(128, 16, 64, 128, 8), Tile(32, 8, 64, 128, 4)]
     elif layer.small:
         tiles = [Tile(32, 8, 64, 128, 8, 2), Tile(16, 8, 64, 128, 4, 3), Tile(32, 8, 64, 128, 8, 3)]
     elif layer.half:

@@ -1,6 +1,5 @@
 """Each fused Triton kernel's tile for a layer. The rules come from sweeps on an H100."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -33,7 +32,6 @@ class Window(NamedTuple):
         return self[:4] == (1, 1, 1, 1) and not (self.top or self.left)
 
 
-@functools.lru_cache(4096)
 def conv(
     pixels: int, outputs: int, depth: int, channels: int, prologue: bool, dtype: torch.dtype,
     device: torch.device,
@@ -57,7 +55,6 @@ def conv(
     return Config((rows, columns, step), 8 if rows * columns > 8192 else 4, stages), splits
 
 
-@functools.lru_cache(4096)
 def depthwise(
     pixels: int, channels: int, projected: int, dtype: torch.dtype, device: torch.device
 ) -> Config:
@@ -71,11 +68,11 @@ def projects(pixels: int, outputs: int, device: torch.device) -> bool:
     return outputs <= 128 and pixels >= 64 * triton_launch.sm_count(device)
 
 
-@functools.lru_cache(4096)
 def dmlp(
     pixels: int, channels: int, outputs: int, dtype: torch.dtype, device: torch.device
 ) -> Config:
-    return Config((4, 16, min(128, mma_size(outputs)), 16), 4, 2)
+    rows, stages = (4, 2) if channels * dtype.itemsize <= 256 else (2, 1)  # to fit shared memory
+    return Config((rows, 16, min(128, mma_size(outputs)), 16), 4, stages)
 
 
 def layer_norm(pixels: int, channels: int) -> Config:
