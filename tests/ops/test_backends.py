@@ -107,9 +107,9 @@ def test_a_block_ends_and_belongs_to_its_thread():
 def test_a_named_backend_never_substitutes(name, dtype, reason):
     with (
         pk.use_backend(name),
-        pytest.raises(pk.BackendError, match=f"upsample_argmax: .*{name}.*({reason})"),
+        pytest.raises(pk.BackendError, match=f"boundary_strength: .*{name}.*({reason})"),
     ):
-        pk.upsample_argmax(torch.ones(1, 2, 3, 4, dtype=dtype), 5)
+        pk.boundary_strength(torch.ones(1, 3, 4, dtype=dtype))
 
 
 def test_unknown_names(monkeypatch):
