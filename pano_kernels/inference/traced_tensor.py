@@ -47,5 +47,8 @@ class Traced(Tensor):
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Refusal("uses a tensor in another thread, or after its call has ended")
 
+    def __del__(self) -> None:
+        vars(self).clear()  # On Python 3.14, torch 2.9 would leak them, and so the whole graph.
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({list(self.shape)})"

@@ -271,7 +271,6 @@ def trace(graph: Graph, module: nn.Module, inputs: Any) -> Outputs:
         return _run(tracer, structural_copy(module), inputs)
     finally:
         tracer.give_data()
-        del tracer.graph  # torch 2.9 never frees a mode that it has called.
 
 
 def _run(tracer: _Tracer, module: nn.Module, inputs: Any) -> Outputs:

@@ -120,7 +120,6 @@ def _record(
         torch._C._pop_torch_dispatch_stack(None)
         current.recorder = None
     steps, places = recorder.steps, recorder.place(results)
-    recorder.slots.clear()  # Some releases of torch never free a mode that they have called.
 
     def replay(operands: Sequence[Tensor | None]) -> list[Tensor]:
         slots = list(operands)
