@@ -8,10 +8,10 @@ PYTEST = (sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", "--tb=shor
 _BACKENDS = "--backends=cuda,triton"
 # The smallest tests that launch each kernel.
 _EACH_KERNEL = (
-    "tests/ops", "tests/inference", "-k",
+    "tests/ops", "tests/inference", "-m", "not huge", "-k",
     "smallest_of_each_kind or argmax_special_values or first_of_equal_samples"
     " or labels_come_from_the_heaviest_camera"
-    " or (fused_triton and not prologues and not whole_range)",
+    " or (fused_triton and not prologues and not whole_range and not bfloat16)",
 )  # fmt: skip
 _SUITE = (
     "tests/ops", "tests/inference",

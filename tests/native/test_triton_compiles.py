@@ -14,7 +14,7 @@ from support.triton_survey import LAYERS, ODD_LAYERS, SHARED_BYTES
 
 _MOST_SPILT_BYTES = 256  # a thread
 _WITHOUT_GEMMS = {
-    "_copy", "mean_gradients", "merge", "_affine", "_bordered", "_layer_norm", "_moments",
+    "_copy", "mean_gradients", "merge", "_affine", "_to_planes", "_layer_norm", "_moments",
     "_normalizer", "_resize", "_pool", "_argmax",
 }  # fmt: skip
 _TYPES_AND_LAYOUTS = [

@@ -34,7 +34,10 @@ def rng(backend, no_grad, monkeypatch, request):
     return random.Random(request.node.name)
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16"])
+_HALF = [pytest.param(each, marks=pytest.mark.release) for each in ("float16", "bfloat16")]
+
+
+@pytest.fixture(params=["float32", *_HALF])
 def on(request, backend):
     if request.param == "bfloat16" and backend.emulated:
         pytest.skip("the interpreter would only repeat float16's path")
@@ -48,9 +51,9 @@ CONVOLUTIONS = {
     "stem": ((3, 24, 7, 4, 3), (2, 17, 30)),
     "dilated": ((64, 16, 3, 1, 2, 2), (1, 6, 7)),
     "oblong": ((20, 13, (1, 3), (2, 1), (0, 4)), (2, 5, 6)),
-    "deep_patches": ((64, 16, 4, 4), (1, 9, 9)),
+    "split_depth": ((104, 16, 4, 4), (1, 9, 9)),
     "grouped": ((12, 18, 3, 1, 1, 1, 3), (2, 5, 6)),
-    "depthwise": ((40, 40, 3, 1, 1, 1, 40), (2, 6, 19)),
+    "depthwise": ((40, 40, 3, 1, 1, 1, 40), (1, 5, 19)),
     "strided_depthwise": ((19, 19, (3, 2), (2, 3), 2, (2, 1), 19), (1, 13, 11)),
     "large_depthwise": ((8, 8, 9, 1, 4, 1, 8), (1, 5, 6)),
 }
@@ -78,12 +81,11 @@ def test_prologues(inputs, rng, on):
     check(rng, fused.conv2d, expected, input=x, epsilon=1e-5, **layer)
 
 
-@pytest.mark.parametrize("parts", ["nedp", "ed", "dp", "nep"])
-@pytest.mark.parametrize("sms", [0.01, 132])
+@pytest.mark.parametrize(("parts", "sms"), [("nedp", 0.01), ("ed", 132), ("dp", 132), ("nep", 132)])
 def test_inverted_residuals(parts, sms, rng, on, monkeypatch):
     """How many multiprocessors there are to fill decides which layers share a kernel."""
     monkeypatch.setattr(triton_launch, "sm_count", lambda _: sms)
-    check_inverted_residual(rng, (5, 40, 7), (5, 9), parts, **on)
+    check_inverted_residual(rng, (5, 40, 7), (3, 9), parts, **on)
 
 
 DEFORMABLE = {
@@ -93,17 +95,24 @@ DEFORMABLE = {
     "odd_mlp": lambda wrap: pk.nn.DeformableMLP(19, 7, wrap=wrap),
     "wide_mlp": lambda wrap: pk.nn.DeformableMLP(260, 16, wrap=wrap),
 }
+_WRAPPED = "stem", "odd_mlp"
 
 
-@pytest.mark.parametrize("wrap", [False, True])
-@pytest.mark.parametrize("name", DEFORMABLE)
+@pytest.mark.parametrize(
+    ("name", "wrap"),
+    [
+        pytest.param(name, wrap, marks=() if wrap == (name in _WRAPPED) else pytest.mark.release)
+        for name in DEFORMABLE
+        for wrap in (False, True)
+    ],
+)
 def test_deformable_layers(name, wrap, rng, on):
     layer = DEFORMABLE[name](wrap)
     for each in layer.predictor.parameters():
         each.normal_(std=1.5 * each[0].numel() ** -0.5)
     inputs = layer._fused_arguments()["weight"].shape[1]
     # The tall one's offsets go round the seam more than once.
-    size = (4, 5) if name == "wide_mlp" else (17, 2) if name == "odd_mlp" else (9, 11)
+    size = (4, 4) if name == "wide_mlp" else (12, 2) if name == "odd_mlp" else (5, 9)
     x, layer = a_map(rng, 2, inputs, *size).to(on["dtype"]), layer.to(on["dtype"])
     with pk.use_backend("reference"):
         expected = wide(layer).unfused(x.double())

@@ -42,8 +42,7 @@ from pano_kernels.ops.fused.triton_operands import (
 from pano_kernels.ops.fused.triton_tiles import Window
 
 _MOST_DEPTHWISE_TAPS = 49  # They are unrolled.
-_WIDEST_DMLP = 256  # A tile holds all its channels.
-_LARGEST_GEMM = 2e13  # FLOPs from which cuDNN's kernel gains more than our epilogue saves
+_LARGEST_GEMM = 2e10  # FLOPs, beside which a launch for the epilogue is small
 
 
 def affine(layer: Affine, output: Tensor) -> None:
@@ -126,7 +125,8 @@ def conv2d(layer: Conv2d, output: Tensor) -> None:
         own = parameters(layer.input_activation, layer.input_parameters, x.shape[1])
         prologue = Prologue(layer.scale, layer.shift, own, layer.input_activation, layer.epsilon)
         triton_conv.conv(x, weight, Window(), epilogue, prologue)
-    elif layer.groups > 1 or flops > _LARGEST_GEMM:
+    # cuDNN would round a linear layer's float32 to TF32.
+    elif layer.groups > 1 or (flops > _LARGEST_GEMM and not layer.is_pointwise):
         _by_cudnn(x, weight, layer, epilogue)
     else:
         triton_conv.conv(x, weight, _window(weight, layer), epilogue)
@@ -194,7 +194,7 @@ def deform_layer(layer: DeformLayer, output: Tensor) -> None:
     is_planar = not output.is_contiguous(memory_format=torch.channels_last)
     target = empty_map(output, output.shape[1]) if is_planar else output
     limit, epilogue = offset_limit(x, is_mlp), epilogue_of(layer, target, layer.bias)
-    if layer.depthwise is not None and x.shape[1] <= _WIDEST_DMLP and x[0].numel() < 2**29:
+    if layer.depthwise is not None and triton_dmlp.fits(x):
         predictor = layer.depthwise, layer.predictor, layer.predictor_bias
         triton_dmlp.dmlp(x, *predictor, layer.weight, limit, layer.wrap, epilogue)
     else:

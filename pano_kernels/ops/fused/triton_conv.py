@@ -190,9 +190,7 @@ def conv(
         channels += -channels % (4 if channels < 4 else 8)
     x, pixels = triton_operands.by_pixel(x, channels), batch * size[0] * size[1]
     matrix = triton_operands.matrix(weight, x.dtype, outputs, channels)
-    tile, splits = triton_tiles.conv(
-        pixels, outputs, matrix.shape[1], channels, prologue is not None, x.dtype, x.device
-    )
+    tile, splits = triton_tiles.conv(pixels, outputs, matrix.shape[1], x.dtype, x.device)
     prologue = prologue or Prologue()
     with split_k(epilogue, splits) as own:
         tensors = x, matrix, *prologue[:3], *own.tensors

@@ -200,8 +200,6 @@ def depthwise(
         triton_launch.allows_tf32(x.dtype),
         triton_launch.spans_int64(*tensors),
         triton_launch.has_pdl(x.device),
-        triton_tiles.depthwise(
-            batch * size[0] * size[1], channels, outputs * (matrix is not None), x.dtype, x.device
-        ),
+        triton_tiles.depthwise(channels, outputs * (matrix is not None), x.dtype),
     )
     kernel(tensors, (*x.shape[2:], batch, *size), layer)

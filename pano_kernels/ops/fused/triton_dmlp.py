@@ -1,4 +1,4 @@
-"""DMLP in one Triton kernel: depthwise, the predictor's GEMMs, sampling, and the linear layer.
+"""DMLP in Triton: depthwise, the predictor's GEMMs, sampling and the linear layer in one kernel.
 
 Offsets and gates stay in the registers that the predictor's GEMMs leave them in, which are also
 those from which the last GEMM reads its samples.
@@ -19,7 +19,6 @@ from pano_kernels.ops._core.triton_launch import (
     Config,
     Kernel,
     await_inputs,
-    cdiv,
     mma,
     mma_size,
 )
@@ -32,13 +31,12 @@ from pano_kernels.ops.fused.triton_depthwise import (
     tile_pixels,
     tile_programs,
 )
+from pano_kernels.ops.fused.triton_planes import BORDER, LANES, entry_size, to_planes
 from pano_kernels.ops.fused.triton_tiles import Window
 
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 sum with it holds an integer in its low bits.
 _ROUNDER_BITS = tl.constexpr(0x4B400000)
-_BORDER = tl.constexpr(2)
-GROUP = 8
-APART = False
+_WIDEST = 256  # A tile holds all its channels.
 
 
 class DmlpLayer(NamedTuple):
@@ -46,7 +44,6 @@ class DmlpLayer(NamedTuple):
     padded: int  # to a power of two
     pitch: int
     window: Window
-    group: int
     steps: Steps
     tf32: bool
     int64_indices: bool
@@ -55,51 +52,34 @@ class DmlpLayer(NamedTuple):
 
 
 @triton.constexpr_function
-def _load_asm(bits, offset, masked):
-    load = f"ld.global.nc.b{bits} $0, [$1+{offset * bits // 8}];"
-    return (
-        f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{bits} $0, 0; @p {load} }}"
-        if masked
-        else load
-    )
-
-
-@triton.constexpr_function
-def _constraints(bits, masked):
-    return ("=r,l" if bits == 32 else "=h,l") + ",r" * masked
+def _load_asm(bits, offset):
+    return f"ld.global.nc.b{bits} $0, [$1+{offset * bits // 8}];"
 
 
 @triton.jit
-def _gather(pointers, inside, OFFSET: tl.constexpr):
-    """As a plain load, which would take its addresses out of the MMA layout."""
+def _gather(pointers, OFFSET: tl.constexpr):
+    """A plain load would take its addresses out of the MMA layout, through shared memory."""
     bits: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth
     if INTERPRETED:
-        values = tl.load(pointers + OFFSET, inside, other=None if inside is None else 0.0)
-    elif inside is None:
-        values = tl.inline_asm_elementwise(
-            _load_asm(bits, OFFSET, False),
-            _constraints(bits, False),
-            [pointers],
-            pointers.dtype.element_ty,
-            True,
-            1,
-        )
+        values = tl.load(pointers + OFFSET)
     else:
+        constraints: tl.constexpr = "=r,l" if bits == 32 else "=h,l"
         values = tl.inline_asm_elementwise(
-            _load_asm(bits, OFFSET, True),
-            _constraints(bits, True),
-            [pointers, inside.to(tl.int32)],
-            pointers.dtype.element_ty,
-            True,
-            1,
+            _load_asm(bits, OFFSET), constraints, [pointers], pointers.dtype.element_ty, True, 1
         )
     return values.to(tl.float32)
 
 
 @triton.jit
-def _split(offset, low, high):
+def _reach(position, size, limit):
+    """The lowest and the highest offset. Further ones would give the border's zeros too."""
+    return tl.maximum(-limit, 0.25 - BORDER - position), tl.minimum(limit, size - position + 0.25)
+
+
+@triton.jit
+def _split(offset, reach):
     """The whole part of a clamped offset, plus _ROUNDER_BITS, and the fraction, which may be 1."""
-    offset = tl.minimum(tl.maximum(offset, low), high)
+    offset = tl.minimum(tl.maximum(offset, reach[0]), reach[1])
     rounded = offset - 0.5 + _ROUNDER
     return rounded.to(tl.int32, bitcast=True), offset - (rounded - _ROUNDER)
 
@@ -119,7 +99,7 @@ def _predict(smoothed, predictor, bias, channel, PART: tl.constexpr, LAYER: tl.c
 
 @triton.jit(do_not_specialize=["batch", "height", "width"])
 def _dmlp(
-    input, table, apart, depthwise, predictor, predictor_bias, weight,
+    input, planes, depthwise, predictor, predictor_bias, weight,
     output, bias, residual, parameters, final_parameters, limit, batch, height, width,
     LAYER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -130,74 +110,31 @@ def _dmlp(
     pixel, valid, y, x = tile_pixels(origin, height, width, ROWS, COLUMNS, LAYER)
     y, x = tl.minimum(y, height - 1)[:, None], tl.minimum(x, width - 1)[:, None]
     await_inputs(LAYER)
-    if apart is None:
-        smoothed = depthwise_tile(
-            input,
-            depthwise,
-            origin,
-            tl.arange(0, LAYER.padded),
-            height,
-            width,
-            0,
-            ROWS,
-            COLUMNS,
-            LAYER,
-        )
-        smoothed = as_operand(smoothed, weight.dtype.element_ty)
-    else:
-        smoothed = tl.load(
-            apart + pixel[:, None] * LAYER.padded + tl.arange(0, LAYER.padded)[None, :],
-            valid[:, None],
-            other=0.0,
-        )
+    smoothed = depthwise_tile(
+        input, depthwise, origin, tl.arange(0, LAYER.padded), height, width, 0, ROWS, COLUMNS, LAYER
+    )
+    smoothed = as_operand(smoothed, weight.dtype.element_ty)
 
-    G: tl.constexpr = LAYER.group
-    if G > 0:
-        row = (width + 2 * _BORDER) * G
-        plane = (height + 2 * _BORDER) * row
-        table += origin[0].to(tl.int64) * plane * (LAYER.padded // G)
-        start = (y + _BORDER - _ROUNDER_BITS) * row + (x + _BORDER - _ROUNDER_BITS) * G
-        low_y, high_y = tl.maximum(-limit, -2.0 - y), tl.minimum(limit, height - y + 0.25)
-        low_x, high_x = tl.maximum(-limit, -2.0 - x), tl.minimum(limit, width - x + 0.25)
-        low_y, low_x = tl.maximum(low_y, -1.75 - y), tl.maximum(low_x, -1.75 - x)
-        if LAYER.window.wrap:
-            low_x, high_x = -limit, limit
-    else:
-        row = width * LAYER.pitch
-        input += origin[0].to(tl.int64) * height * row
+    row = (width + 2 * BORDER) * LANES
+    plane = (height + 2 * BORDER) * row
+    planes += origin[0].to(tl.int64) * plane * (LAYER.padded // LANES)
+    # This wraps round in 32 bits, and back again where the offsets' whole parts are added.
+    start = (y + BORDER - _ROUNDER_BITS) * row + (x + BORDER - _ROUNDER_BITS) * LANES
+    reach_y = _reach(y, height, limit)
+    reach_x = (-limit, limit) if LAYER.window.wrap else _reach(x, width, limit)
     acc = tl.zeros((ROWS * COLUMNS, OUTPUTS), tl.float32)
     for first in range(0, LAYER.channels, DEPTH):
         channel = first + tl.arange(0, DEPTH)
-        dy = _predict(smoothed, predictor, predictor_bias, channel, 0, LAYER)
-        dx = _predict(smoothed, predictor, predictor_bias, channel, 1, LAYER)
-        if G > 0:
-            top, fy = _split(dy, low_y, high_y)
-            left, fx = _split(dx, low_x, high_x)
-            if LAYER.window.wrap:
-                left = (left - _ROUNDER_BITS + x) % width
-                left = tl.where(left < 0, left + width, left) - x + _ROUNDER_BITS
-            place = start + (channel // G * plane + channel % G)[None, :] + top * row + left * G
-            upper, lower = table + place, table + row + place
-            a, b = _gather(upper, None, 0), _gather(upper, None, G)
-            c, d = _gather(lower, None, 0), _gather(lower, None, G)
-        else:
-            top, fy = _split(dy, -limit, limit)
-            left, fx = _split(dx, -limit, limit)
-            top, left = top + (y - _ROUNDER_BITS), left + (x - _ROUNDER_BITS)
-            place = (
-                top * row + left * LAYER.pitch + tl.minimum(channel, LAYER.channels - 1)[None, :]
-            )
-            upper, lower = input + place, input + row + place
-            y0, y1 = (
-                top.to(tl.uint32) < height.to(tl.uint32),
-                (top + 1).to(tl.uint32) < height.to(tl.uint32),
-            )
-            x0, x1 = (
-                left.to(tl.uint32) < width.to(tl.uint32),
-                (left + 1).to(tl.uint32) < width.to(tl.uint32),
-            )
-            a, b = _gather(upper, y0 & x0, 0), _gather(upper, y0 & x1, LAYER.pitch)
-            c, d = _gather(lower, y1 & x0, 0), _gather(lower, y1 & x1, LAYER.pitch)
+        top, fy = _split(_predict(smoothed, predictor, predictor_bias, channel, 0, LAYER), reach_y)
+        left, fx = _split(_predict(smoothed, predictor, predictor_bias, channel, 1, LAYER), reach_x)
+        if LAYER.window.wrap:
+            left = (left - _ROUNDER_BITS + x) % width
+            left = tl.where(left < 0, left + width, left) - x + _ROUNDER_BITS
+        lane = (channel // LANES * plane + channel % LANES)[None, :]
+        place = start + lane + top * row + left * LANES
+        upper, lower = planes + place, planes + row + place
+        a, b = _gather(upper, 0), _gather(upper, LANES)
+        c, d = _gather(lower, 0), _gather(lower, LANES)
         gate = sigmoid(_predict(smoothed, predictor, predictor_bias, channel, 2, LAYER))
         a, c = a + fx * (b - a), c + fx * (d - c)
         samples = (a + fy * (c - a)) * (2 * gate)
@@ -206,48 +143,12 @@ def _dmlp(
     finish(acc, pixel, valid, outputs, output, bias, residual, parameters, final_parameters, LAYER)
 
 
-@triton.jit(do_not_specialize=["batch", "height", "width"])
-def _bordered(input, table, batch, height, width, LAYER: tl.constexpr, PIXELS: tl.constexpr):
-    G: tl.constexpr = LAYER.group
-    wide = width + 2 * _BORDER
-    count = (height + 2 * _BORDER) * wide
-    blocks = tl.cdiv(count, PIXELS)
-    entry = (tl.program_id(0) // blocks).to(tl.int64)
-    place = tl.program_id(0) % blocks * PIXELS + tl.arange(0, PIXELS)
-    y, x = place // wide - _BORDER, place % wide - _BORDER
-    if LAYER.window.wrap:
-        x = (x + _BORDER * width) % width
-    channel = tl.arange(0, LAYER.padded)[None, :]
-    inside = ((y >= 0) & (y < height) & (x >= 0) & (x < width))[:, None] & (
-        channel < LAYER.channels
-    )
-    await_inputs(LAYER)
-    values = tl.load(
-        input
-        + entry * height * width * LAYER.pitch
-        + ((y * width + x) * LAYER.pitch)[:, None]
-        + channel,
-        inside,
-        other=0.0,
-    )
-    values = tl.permute(tl.reshape(values, (PIXELS, LAYER.padded // G, G)), (1, 0, 2))
-    values = tl.reshape(values, (LAYER.padded // G, PIXELS * G))
-    within = (tl.program_id(0) % blocks * PIXELS * G + tl.arange(0, PIXELS * G))[None, :]
-    target = (
-        table
-        + entry * count * LAYER.padded
-        + tl.arange(0, LAYER.padded // G)[:, None] * (count * G)
-        + within
-    )
-    tl.store(target, values, within < count * G)
-
-
 kernel = Kernel(_dmlp, triton_launch.own_tile, tile_programs)
-bordered = Kernel(
-    _bordered,
-    lambda _: [Config((32,))],
-    lambda _, s, pixels: s[0] * cdiv((s[1] + 4) * (s[2] + 4), pixels),
-)
+
+
+def fits(x: Tensor) -> bool:
+    """Its offsets must also stay within _ROUNDER's bits."""
+    return x.shape[1] <= _WIDEST and entry_size(x) < 2**31 and max(x.shape[2:]) < 2**22
 
 
 def _by_part(values: Tensor, dtype: torch.dtype, padded: int) -> Tensor:
@@ -267,16 +168,9 @@ def dmlp(
 ) -> None:  # fmt: skip
     x, (batch, channels, height, width) = triton_operands.by_pixel(x), x.shape
     outputs, padded = len(weight), mma_size(channels)
-    table = x.new_empty(batch * padded * (height + 4) * (width + 4)) if GROUP else None
-    apart = triton_operands.empty_map(x, channels) if APART else None
-    if APART:
-        from pano_kernels.ops.fused import triton_depthwise
-
-        triton_depthwise.depthwise(x, depthwise, Window(3, 3, top=1, left=1), Epilogue(apart))
     tensors = (
         x,
-        table,
-        apart,
+        to_planes(x, wrap),
         triton_operands.taps(depthwise),
         packing.once(_by_part, predictor, x.dtype, padded),
         None
@@ -290,13 +184,10 @@ def dmlp(
         padded,
         pitch(x),
         Window(3, 3, top=1, left=1, wrap=wrap),
-        GROUP,
         epilogue.steps,
         triton_launch.allows_tf32(x.dtype),
         triton_launch.spans_int64(*tensors),
         triton_launch.has_pdl(x.device),
-        triton_tiles.dmlp(batch * height * width, channels, outputs, x.dtype, x.device),
+        triton_tiles.dmlp(channels, outputs, x.dtype),
     )
-    if GROUP:
-        bordered((x, table), (batch, height, width), layer._replace(tile=Config(())))
     kernel(tensors, (float(limit), batch, height, width), layer)

@@ -108,7 +108,7 @@ def _sizes(output: Tensor) -> tuple[Any, ...]:
 
 def layer_norm(x: Tensor, weight: Tensor | None, epsilon: float, epilogue: Epilogue) -> None:
     sizes = _sizes(epilogue.output)
-    layer = _layer(x, epilogue, triton_tiles.layer_norm(sizes[0], x.shape[1]))
+    layer = _layer(x, epilogue, triton_tiles.layer_norm(x.shape[1]))
     norm_kernel((x, weight, *epilogue.tensors), (epsilon, *sizes), layer)
 
 

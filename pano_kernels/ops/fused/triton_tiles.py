@@ -1,4 +1,4 @@
-"""Each fused Triton kernel's tile for a layer. The rules come from sweeps on an H100."""
+"""Each fused Triton kernel's tile for a layer. These rules have not been timed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -7,6 +7,8 @@ import torch
 
 from pano_kernels.ops._core import triton_launch
 from pano_kernels.ops._core.triton_launch import Config, cdiv, mma_size, next_power_of_2
+
+_LONGEST_UNSPLIT = 24  # steps of a GEMM's depth
 
 
 class Window(NamedTuple):
@@ -32,49 +34,44 @@ class Window(NamedTuple):
         return self[:4] == (1, 1, 1, 1) and not (self.top or self.left)
 
 
+def _depth_step(depth: int, dtype: torch.dtype) -> int:
+    """A cache line of each pixel."""
+    return min(128 // dtype.itemsize, mma_size(depth))
+
+
 def conv(
-    pixels: int, outputs: int, depth: int, channels: int, prologue: bool, dtype: torch.dtype,
-    device: torch.device,
-) -> tuple[Config, int]:  # fmt: skip
-    """With the number of splits, which divides the steps of the depth."""
-    sms, half = triton_launch.sm_count(device), dtype.itemsize == 2
-    step = min(64 if half else 32, mma_size(depth))
-    steps = cdiv(depth, step)
-    for rows, columns in ((128, 128), (128, 64), (64, 64), (64, 32)):
-        columns = min(columns, mma_size(outputs))
+    pixels: int, outputs: int, depth: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Config, int]:
+    """The largest that fills the GPU, and the number of splits of a depth that is left too long."""
+    filled, step = 1.5 * triton_launch.sm_count(device), _depth_step(depth, dtype)
+    for rows, widest in ((128, 128), (128, 64), (64, 64), (64, 32)):
+        columns = min(widest, mma_size(outputs))
         programs = cdiv(pixels, rows) * cdiv(outputs, columns)
-        if programs >= 1.5 * sms and cdiv(outputs, columns) * columns < 1.15 * outputs + 32:
+        if programs >= filled and -outputs % columns < 0.15 * outputs + 32:
             break
-    splits = max(
-        n
-        for n in range(1, 10)
-        if steps % n == 0
-        and (n == 1 or (n * programs <= 1.5 * sms and steps >= 4 * n and steps > 24))
-    )
+    steps = cdiv(depth, step)
+    most = min(9, int(filled / programs), steps // 4) if steps > _LONGEST_UNSPLIT else 1
+    splits = max(each for each in range(1, max(1, most) + 1) if steps % each == 0)
     stages = min(steps, 4 if triton_launch.has_large_smem(device) else 3)
     return Config((rows, columns, step), 8 if rows * columns > 8192 else 4, stages), splits
 
 
-def depthwise(
-    pixels: int, channels: int, projected: int, dtype: torch.dtype, device: torch.device
-) -> Config:
+def depthwise(channels: int, projected: int, dtype: torch.dtype) -> Config:
     """`projected` is the number of outputs of a 1×1 convolution that follows, or 0."""
-    depth = min(64 if dtype.itemsize == 2 else 32, mma_size(channels))
-    return Config((4, 16, mma_size(projected) if projected else depth, depth))
+    step = _depth_step(channels, dtype)
+    return Config((4, 16, mma_size(projected) if projected else step, step))
 
 
 def projects(pixels: int, outputs: int, device: torch.device) -> bool:
-    """Whether the depthwise kernel takes the 1×1 convolution after it."""
+    """Whether the depthwise kernel takes the 1×1 convolution after it, in one tile of outputs."""
     return outputs <= 128 and pixels >= 64 * triton_launch.sm_count(device)
 
 
-def dmlp(
-    pixels: int, channels: int, outputs: int, dtype: torch.dtype, device: torch.device
-) -> Config:
+def dmlp(channels: int, outputs: int, dtype: torch.dtype) -> Config:
     rows, stages = (4, 2) if channels * dtype.itemsize <= 256 else (2, 1)  # to fit shared memory
     return Config((rows, 16, min(128, mma_size(outputs)), 16), 4, stages)
 
 
-def layer_norm(pixels: int, channels: int) -> Config:
+def layer_norm(channels: int) -> Config:
     block = next_power_of_2(channels)
     return Config((max(1, 2048 // block), block), 4 if block <= 4096 else 16)
