@@ -13,6 +13,20 @@ inline void require(bool condition, const char* error) {
   if (!condition) refuse(error);
 }
 
+inline void check_range(const char* name, int value, int most, int least = 1) {
+  if (value < least || value > most) {
+    refuse(name + (" must be from " + std::to_string(least)) + " to " + std::to_string(most) +
+           ", got " + std::to_string(value));
+  }
+}
+
+inline void check_divisor(const char* name, int divisor, int channels) {
+  if (divisor < 1 || channels % divisor) {
+    refuse(name + (" must divide " + std::to_string(channels)) + " channels, got " +
+           std::to_string(divisor));
+  }
+}
+
 inline std::string size_text(int height, int width) {
   return std::to_string(height) + "x" + std::to_string(width);
 }

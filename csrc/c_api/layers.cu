@@ -1,18 +1,9 @@
 // DPE and DMLP.
-#include "c_api/tensors.h"
+#include "c_api/operands.h"
 
 using namespace pano;
 
 namespace {
-
-const int kMaxChannels = 1 << 14, kMaxKernelSize = 31;
-
-void check_range(const char* name, int value, int most) {
-  if (value < 1 || value > most) {
-    refuse(name + (" must be from 1 to " + std::to_string(most)) + ", got " +
-           std::to_string(value));
-  }
-}
 
 cuda::DeformFilter filter_of(const pano_deform_layer* layer) {
   require(layer, "layer is null");
@@ -31,34 +22,11 @@ cuda::DeformFilter filter_of(const pano_deform_layer* layer) {
 cuda::DeformLayer layer_of(const pano_deform_layer* layer, const pano_tensor* input) {
   const cuda::DeformFilter filter = filter_of(layer);
   require(layer->offset_limit >= 0, "offset_limit must be zero or more");
-  check_description("input", input);
-  if (input->channels != filter.channels) {
-    refuse("input needs " + std::to_string(filter.channels) + " channels, got " +
-           std::to_string(input->channels));
-  }
+  check_input("input", input, filter.channels);
   View flat = view_of(*input);
   flat.stride[2] = flat.stride[3];
   return {filter,       flat,          input->batch,     input->height,
           input->width, layer->stride, layer->wrap != 0, layer->offset_limit};
-}
-
-Activation activation_of(const char* name, const pano_activation& activation) {
-  static_assert(PANO_PRELU == int(kPrelu) && PANO_MISH == int(kMish), "one numbering");
-  const int kind = activation.kind;
-  if (unsigned(kind) > PANO_MISH) refuse(name + std::string(" is of an unknown kind"));
-  if ((kind == kPrelu || kind == kClamp || kind == kElu) && !activation.parameters)
-    refuse(name + std::string(" needs parameters"));
-  return {kind, activation.parameters};
-}
-
-View result_view(const char* name, const pano_tensor* given, const pano_tensor& expected) {
-  const View view = checked_view(name, given);
-  if (given->batch != expected.batch || given->channels != expected.channels ||
-      given->height != expected.height || given->width != expected.width) {
-    refuse(name + (" must be " + shape_text(expected)) + ", got " + shape_text(*given));
-  }
-  if (given->dtype != expected.dtype) refuse(name + std::string(" must have the input's dtype"));
-  return view;
 }
 
 // Contiguous [outputs, channels, side, side].
@@ -109,13 +77,7 @@ int pano_deform_forward(const pano_deform_layer* layer, const void* packed, size
     pano_tensor expected = *input;
     expected.channels = l.filter.outputs;
     expected.height = l.out_side(l.height), expected.width = l.out_side(l.width);
-    const Epilogue epilogue = {result_view("output", output, expected),
-                               residual ? result_view("residual", residual, expected) : View(),
-                               activation_of("activation", layer->activation),
-                               activation_of("final_activation", layer->final_activation)};
-    require(output->data != input->data, "the output cannot be the input");
-    require(!residual || residual->data != output->data || residual->layout == output->layout,
-            "a residual that is the output must have its layout");
+    const Epilogue epilogue = epilogue_of(*layer, expected, {input}, residual, output);
     const Address<float> weights =
         checked_buffer("packed", packed, packed_bytes, cuda::deform_layer_packed_floats(l.filter));
     const Address<float> scratch = checked_buffer("workspace", workspace, workspace_bytes,

@@ -31,7 +31,15 @@ int pano_open(const char* path, int device, pano_pipeline** pipeline) {
   return guarded(path ? path : "pano_open", [&] {
     require(path && pipeline, "an argument is null");
     *pipeline = nullptr;
-    *pipeline = new pano_pipeline(path, device);
+    *pipeline = new pano_pipeline(StitchFile(path), device);
+  });
+}
+
+int pano_open_memory(const void* file, size_t bytes, int device, pano_pipeline** pipeline) {
+  return guarded("pano_open_memory", [&] {
+    require(file && pipeline, "an argument is null");
+    *pipeline = nullptr;
+    *pipeline = new pano_pipeline(StitchFile(file, bytes), device);
   });
 }
 

@@ -1,5 +1,5 @@
 /* The steps around a network, on the GPU: from camera frames to its input, and from its logits to
- * labels. Also Trans4PASS's deformable layers. For C and C++ programs, with no Python or torch.
+ * labels. Also deformable and transformer layers. For C and C++ programs, with no Python or torch.
  *
  * Functions that return int give 0 on success, and otherwise leave a message for pano_error.
  * All images and tensors are in device memory. A pipeline may serve several threads at once. */
@@ -37,6 +37,9 @@ typedef struct {
 /* Loads a .stitch file onto a GPU. This and the two steps make that GPU the thread's current one.
  */
 int pano_open(const char* path, int device, pano_pipeline** pipeline);
+
+/* The same, from the file's bytes in host memory. */
+int pano_open_memory(const void* file, size_t bytes, int device, pano_pipeline** pipeline);
 
 /* Its work must have finished. Null is ignored. */
 void pano_close(pano_pipeline* pipeline);
@@ -137,6 +140,80 @@ int pano_deform_forward(const pano_deform_layer* layer, const void* packed, size
                         const pano_tensor* output, void* workspace, size_t workspace_bytes,
                         void* stream);
 
+/* The next four layers take float32 tensors, each in its own layout, and contiguous weights in
+ * device memory that need no packing. Any bias may be null. Each gives
+ * final_activation(activation(layer(input)) + residual), where `residual` may be null, an input or
+ * the output. The output must not overlap an input. */
+
+/* Deformable convolution, as torchvision defines it. Pairs are y, then x. */
+typedef struct {
+  int channels, out_channels;
+  int kernel_size[2], stride[2], padding[2], dilation[2];
+  int groups, offset_groups;
+  int wrap;            /* whether the left and right edges join */
+  const float* weight; /* channels-last: [out_channels, kh, kw, channels / groups] */
+  const float* bias;
+  pano_activation activation, final_activation;
+} pano_deform_conv;
+
+/* At most a copy of the input, and none for one that is NHWC and aligned to 16 bytes. */
+int pano_deform_conv_workspace_bytes(const pano_deform_conv* layer, const pano_tensor* input,
+                                     size_t* bytes);
+
+/* `offset` has a y and an x, and `mask` a factor, for each offset group and tap. `mask` may be
+ * null.
+ */
+int pano_deform_conv_forward(const pano_deform_conv* layer, const pano_tensor* input,
+                             const pano_tensor* offset, const pano_tensor* mask,
+                             const pano_tensor* residual, const pano_tensor* output,
+                             void* workspace, size_t workspace_bytes, void* stream);
+
+/* Each head takes softmax(scale * query . key) over all pixels of `key`, and blends `value`. */
+typedef struct {
+  int heads;
+  int depth, out_channels; /* of all heads' keys, with at most 64 a head; and of their values */
+  /* The channels at which keys and values start, so that one tensor can hold both. */
+  int key_first, value_first;
+  float scale;
+  int channels;       /* of the input */
+  const float* query; /* [depth, channels]; null if the input is the query */
+  const float* query_bias;
+  pano_activation activation, final_activation;
+} pano_attention;
+
+/* The workspace holds the keys and values in tiles. */
+int pano_attention_workspace_bytes(const pano_attention* layer, const pano_tensor* key,
+                                   size_t* bytes);
+
+int pano_attention_forward(const pano_attention* layer, const pano_tensor* input,
+                           const pano_tensor* key, const pano_tensor* value,
+                           const pano_tensor* residual, const pano_tensor* output, void* workspace,
+                           size_t workspace_bytes, void* stream);
+
+/* A LayerNorm without weights, then a 1x1, a 3x3 depthwise and a 1x1 convolution. */
+typedef struct {
+  int channels, hidden_channels, out_channels;
+  float epsilon;                           /* of the LayerNorm; negative for none */
+  const float *expand, *expand_bias;       /* [hidden_channels, channels] */
+  const float *depthwise, *depthwise_bias; /* [hidden_channels, 3, 3], padded by 1 */
+  const float *project, *project_bias;     /* [out_channels, hidden_channels] */
+  pano_activation expand_activation, depthwise_activation, activation, final_activation;
+} pano_feed_forward;
+
+int pano_feed_forward_forward(const pano_feed_forward* layer, const pano_tensor* input,
+                              const pano_tensor* residual, const pano_tensor* output, void* stream);
+
+/* LayerNorm over each pixel's channels. */
+typedef struct {
+  int channels;
+  float epsilon;
+  const float *weight, *bias; /* The weight may be null too. */
+  pano_activation activation, final_activation;
+} pano_layer_norm;
+
+int pano_layer_norm_forward(const pano_layer_norm* layer, const pano_tensor* input,
+                            const pano_tensor* residual, const pano_tensor* output, void* stream);
+
 /* A decoder's tail. Each map of logits is resized to the size of the first, and their sum to
  * height x width, both bilinearly as in torch; a pixel takes the first class that is highest there.
  */
@@ -154,6 +231,17 @@ int pano_tail_workspace_bytes(const pano_tail* tail, size_t* bytes);
  * With one, the tail's width is its input_width, and each image comes out as from pano_labels. */
 int pano_tail_labels(const pano_tail* tail, const pano_pipeline* pipeline, unsigned char* labels,
                      void* workspace, size_t workspace_bytes, void* stream);
+
+/* From classes to labels. Either table, in device memory, may be null. */
+typedef struct {
+  int margin;                    /* columns that the labels leave out on each side */
+  const unsigned char* of_class; /* each class's label */
+  const unsigned char* seen;     /* [height, width - 2 margin]; the label is 255 where it is 0 */
+} pano_label_map;
+
+/* The same tail, into int32 [batch, height, width - 2 margin]. `map` may be null. */
+int pano_tail_labels_int32(const pano_tail* tail, const pano_label_map* map, int* labels,
+                           void* workspace, size_t workspace_bytes, void* stream);
 
 /* This thread's last failure. */
 const char* pano_error(void);

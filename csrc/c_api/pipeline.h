@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "c_api/pano.h"
 #include "c_api/stitch_file.h"
@@ -12,7 +13,8 @@ struct pano_pipeline {
   int device;
   std::unique_ptr<void, cudaError_t (*)(void*)> memory;  // the file's bytes, on the device
 
-  pano_pipeline(const char* path, int device) : file(path), device(device), memory(0, cudaFree) {
+  pano_pipeline(pano::StitchFile loaded, int device)
+      : file(std::move(loaded)), device(device), memory(0, cudaFree) {
     void* allocation = nullptr;
     pano::cuda::check(cudaSetDevice(device), "choosing the GPU");
     pano::cuda::check(cudaMalloc(&allocation, file.bytes.size()), "allocating the lookup table");
@@ -34,6 +36,6 @@ struct pano_pipeline {
   // For logits that still have their margins.
   pano::ByteLabels byte_labels(unsigned char* labels) const {
     return {labels, section<unsigned char>(file.labels), section<unsigned char>(file.seen),
-            file.header.margin};
+            file.header.margin, nullptr};
   }
 };

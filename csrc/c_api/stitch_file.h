@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <fstream>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -23,9 +24,13 @@ class StitchFile {
   size_t sizes, affine, starts, cameras, samples, labels, seen;
   std::vector<char> bytes;
 
-  explicit StitchFile(const char* path) {
-    std::ifstream file(path, std::ios::binary);
-    require(file.is_open(), "it cannot be opened");
+  explicit StitchFile(const char* path) : StitchFile(std::ifstream(path, std::ios::binary)) {}
+
+  StitchFile(const void* content, size_t length)
+      : StitchFile(std::istringstream(std::string(static_cast<const char*>(content), length))) {}
+
+  explicit StitchFile(std::istream&& file) {
+    require(bool(file), "it cannot be opened");
     file.read(reinterpret_cast<char*>(&header), sizeof header);
     require(file && !std::memcmp(header.magic, "PANOSTCH", 8), "it is not a .stitch file");
     if (header.version != 1) {

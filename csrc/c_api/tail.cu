@@ -46,6 +46,31 @@ void check_against(const pano_pipeline& pipeline, const pano_tail& tail) {
   }
 }
 
+// With its data.
+cuda::ResizedSum checked_sum(const pano_tail* tail, const void* labels) {
+  const cuda::ResizedSum sum = sum_of(tail);
+  for (int i = 0; i < sum.count; ++i) checked_view("logits", &tail->logits[i]);
+  require(labels, "labels is null");
+  require(is_image_size(tail->height, tail->width),
+          "height and width must be positive, with at most 2^22 a side and 2^28 pixels");
+  return sum;
+}
+
+void enqueue(const pano_tail& tail, const cuda::ResizedSum& sum, const ByteLabels& labels,
+             void* workspace, size_t workspace_bytes, cuda::Queue queue) {
+  const Address<float> summed =
+      checked_buffer("workspace", workspace, workspace_bytes, workspace_floats(sum));
+  pano_tensor coarse = tail.logits[0];
+  if (sum.count > 1) {
+    cuda::resized_sum(sum, summed, queue);
+    coarse.data = summed.data, coarse.dtype = PANO_FLOAT32, coarse.layout = PANO_NCHW;
+  }
+  const Resize resize = {view_of(coarse), coarse.batch, coarse.channels,
+                         ResizeAxis(coarse.height, tail.height, tail.align_corners != 0),
+                         ResizeAxis(coarse.width, tail.width, tail.align_corners != 0)};
+  cuda::upsample_labels(resize, labels, queue);
+}
+
 }  // namespace
 
 int pano_tail_workspace_bytes(const pano_tail* tail, size_t* bytes) {
@@ -58,26 +83,26 @@ int pano_tail_workspace_bytes(const pano_tail* tail, size_t* bytes) {
 int pano_tail_labels(const pano_tail* tail, const pano_pipeline* pipeline, unsigned char* labels,
                      void* workspace, size_t workspace_bytes, void* stream) {
   return guarded("pano_tail_labels", [&] {
-    const cuda::ResizedSum sum = sum_of(tail);
-    for (int i = 0; i < sum.count; ++i) checked_view("logits", &tail->logits[i]);
-    require(labels, "labels is null");
-    require(is_image_size(tail->height, tail->width),
-            "height and width must be positive, with at most 2^22 a side and 2^28 pixels");
+    const cuda::ResizedSum sum = checked_sum(tail, labels);
     if (pipeline) check_against(*pipeline, *tail);
-    const Address<float> summed =
-        checked_buffer("workspace", workspace, workspace_bytes, workspace_floats(sum));
-    const cuda::Queue queue =
-        pipeline ? cuda::Queue{pipeline->device, stream} : on_current_device(stream);
+    const ByteLabels classes = {labels, nullptr, nullptr, 0, nullptr};
+    enqueue(*tail, sum, pipeline ? pipeline->byte_labels(labels) : classes, workspace,
+            workspace_bytes,
+            pipeline ? cuda::Queue{pipeline->device, stream} : on_current_device(stream));
+  });
+}
 
-    pano_tensor coarse = tail->logits[0];
-    if (sum.count > 1) {
-      cuda::resized_sum(sum, summed, queue);
-      coarse.data = summed.data, coarse.dtype = PANO_FLOAT32, coarse.layout = PANO_NCHW;
+int pano_tail_labels_int32(const pano_tail* tail, const pano_label_map* map, int* labels,
+                           void* workspace, size_t workspace_bytes, void* stream) {
+  return guarded("pano_tail_labels_int32", [&] {
+    const cuda::ResizedSum sum = checked_sum(tail, labels);
+    check_address("labels", labels, sizeof(int));
+    const pano_label_map m = map ? *map : pano_label_map();
+    if (m.margin < 0 || m.margin > (tail->width - 1) / 2) {
+      refuse("a margin of " + std::to_string(m.margin) + " does not fit twice in a width of " +
+             std::to_string(tail->width));
     }
-    const Resize resize = {view_of(coarse), coarse.batch, coarse.channels,
-                           ResizeAxis(coarse.height, tail->height, tail->align_corners != 0),
-                           ResizeAxis(coarse.width, tail->width, tail->align_corners != 0)};
-    const ByteLabels classes = {labels, nullptr, nullptr, 0};
-    cuda::upsample_labels(resize, pipeline ? pipeline->byte_labels(labels) : classes, queue);
+    enqueue(*tail, sum, {nullptr, m.of_class, m.seen, m.margin, labels}, workspace, workspace_bytes,
+            on_current_device(stream));
   });
 }

@@ -1,6 +1,7 @@
 // Checks the caller's tensors and buffers, and describes them to the kernels.
 #pragma once
 
+#include "c_api/bounds.h"
 #include "c_api/errors.h"
 #include "c_api/pano.h"
 #include "cuda/launch.h"
@@ -14,11 +15,9 @@ inline std::string shape_text(const pano_tensor& t) {
          std::to_string(t.height) + ", " + std::to_string(t.width) + "]";
 }
 
-// Kernels number an image's pixels in 32 bits, and locate its rows and columns in float32.
 inline bool is_image_size(int height, int width) {
-  const int max_side = 1 << 22;
-  return height >= 1 && width >= 1 && height <= max_side && width <= max_side &&
-         Index(height) * width <= 1 << 28;
+  return height >= 1 && width >= 1 && height <= kMaxImageSide && width <= kMaxImageSide &&
+         Index(height) * width <= kMaxImagePixels;
 }
 
 // Leaves the data alone.
@@ -64,10 +63,6 @@ inline Address<float> checked_buffer(const char* name, const void* data, size_t 
   return {static_cast<float*>(const_cast<void*>(data))};
 }
 
-inline cuda::Queue on_current_device(void* stream) {
-  cuda::Queue queue = {0, stream};
-  cuda::check(cudaGetDevice(&queue.device), "finding the current GPU");
-  return queue;
-}
+inline cuda::Queue on_current_device(void* stream) { return {cuda::current_device(), stream}; }
 
 }  // namespace pano

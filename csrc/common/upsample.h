@@ -73,7 +73,8 @@ struct LossTensors {
 struct ByteLabels {
   unsigned char* labels;
   const unsigned char *of_class, *seen;
-  int margin;  // columns on each side that `labels` and `seen` leave out
+  int margin;    // columns on each side that `labels` and `seen` leave out
+  int* widened;  // takes the labels where `labels` is null
 };
 
 template <class Float, class Fraction>

@@ -89,6 +89,58 @@ Index deform_layer_workspace_floats(const DeformLayer& layer);
 void deform_layer(const DeformLayer& layer, Address<float> packed, const Epilogue& epilogue,
                   Address<float> workspace, Queue queue);
 
+// The four layers below take dense float32 feature maps of either format, and unpacked weights. Any
+// bias may be null.
+
+struct DeformConv {
+  DeformGeometry geometry;
+  View input, offset, mask;
+  const float *weight, *bias;  // The weight is [outputs, taps, channels / groups].
+};
+
+// For a channels-last copy of an input that would be read in vectors of four if it were one.
+Index deform_conv_workspace_floats(const DeformConv& layer);
+
+void deform_conv(const DeformConv& layer, const Epilogue& epilogue, Address<float> workspace,
+                 Queue queue);
+
+struct Attention {
+  static const int kMaxDepth = 64;
+  View input, key, value;
+  const float *query, *query_bias;  // [heads * depth, channels]; null if the input is the query
+  Index batch;
+  int channels, queries, keys, heads;
+  int depth, values;  // of one head
+  float scale;
+};
+
+Index attention_workspace_floats(const Attention& layer);
+
+void attention(const Attention& layer, const Epilogue& epilogue, Address<float> workspace,
+               Queue queue);
+
+// ops/fused/inverted_residual.py defines it. The depthwise filter is 3x3, padded by 1.
+struct FeedForward {
+  View input;
+  Index batch;
+  int channels, hidden, outputs, height, width;
+  float epsilon;
+  const float *expand, *expand_bias, *depthwise, *depthwise_bias, *project, *project_bias;
+  Activation expand_activation, depthwise_activation;
+};
+
+void feed_forward(const FeedForward& layer, const Epilogue& epilogue, Queue queue);
+
+struct LayerNorm {
+  View input;
+  Index batch;
+  int channels, pixels;
+  float epsilon;
+  const float *weight, *bias;  // The weight may be null too.
+};
+
+void layer_norm(const LayerNorm& layer, const Epilogue& epilogue, Queue queue);
+
 // Feature maps of one batch size and one number of channels.
 struct ResizedSum {
   static const int kMaxTerms = 8;

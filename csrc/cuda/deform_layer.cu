@@ -8,12 +8,6 @@ namespace {
 
 typedef void (*LayerKernel)(DeformLayerParams);
 
-// Two for each multiprocessor of a GTX 1080 Ti. DPE halves its blocks' outputs to get nearer to it.
-const int kBlocksToFill = 56;
-
-// Of one image, since the kernels number its vectors of four in an int.
-const Index kMaxValues = Index(1) << 33;
-
 int round_up(int size, int multiple) { return int(ceil_div(size, multiple)) * multiple; }
 
 DeformPacking packing_for(const DeformFilter& filter) {
@@ -106,28 +100,25 @@ void deform_layer(const DeformLayer& layer, Address<float> packed, const Epilogu
   params.input = input.data;
   params.entry_step = input.stride[0], params.pixel_quads = int(input.stride[2] / 4);
   params.packed = packed.data;
-  params.inverse_side = 1.0f / layer.filter.side;
-  params.step_taps = kGemmDepth / params.packing.channels;
-  params.step_channels = kGemmDepth % params.packing.channels;
+  params.order = tap_order(params.packing.channels, layer.filter.side);
   params.offset_limit = layer.offset_limit;
   params.epilogue = epilogue;
 
   const bool mlp = layer.filter.mlp;
-  const int tile_width = mlp ? int(DmlpTile::kWidth) : int(DpeTile::kWidth);
-  params.tiles_across = unsigned(ceil_div(g.out_width, tile_width));
-  params.tiles_down = unsigned(ceil_div(g.out_height, kGemmPixels / tile_width));
-  const Index tiles = g.batch * params.tiles_down * params.tiles_across;
+  params.grid = mlp ? tile_grid<DmlpTile>(g.out_height, g.out_width)
+                    : tile_grid<DpeTile>(g.out_height, g.out_width);
+  const Index tiles = g.batch * params.grid.tiles_down * params.grid.tiles_across;
   const bool few_taps = params.packing.predictor.panel_width == kColumnGroups * kFewTapColumns;
   const bool wide = mlp || (few_taps && g.out_channels > kColumnGroups * kNarrowColumns &&
                             tiles * ceil_div(g.out_channels, kPanelOutputs) >= kBlocksToFill);
-  params.output_blocks =
+  params.grid.output_blocks =
       unsigned(ceil_div(g.out_channels, kColumnGroups * (wide ? kWideColumns : kNarrowColumns)));
   launch(mlp ? "dmlp" : "dpe",
          mlp        ? PANO_FOR_DTYPE(dmlp_kernel, input.dtype)
          : wide     ? dpe_for<kFewTapColumns, kWideColumns>(input.dtype)
          : few_taps ? dpe_for<kFewTapColumns, kNarrowColumns>(input.dtype)
                     : dpe_for<kManyTapColumns, kNarrowColumns>(input.dtype),
-         tiles * params.output_blocks, params, queue);
+         tiles * params.grid.output_blocks, params, queue);
 }
 
 }  // namespace cuda

@@ -8,7 +8,7 @@
 
 #include "cuda/deform_packing.cuh"
 #include "cuda/epilogue.cuh"
-#include "cuda/sampling.cuh"
+#include "cuda/taps.cuh"
 
 namespace pano {
 namespace cuda {
@@ -23,20 +23,10 @@ struct DeformLayerParams {
   Index entry_step;
   int pixel_quads;  // the stride between pixels, over 4
   const float* packed;
-  float inverse_side;            // of the kernel
-  int step_taps, step_channels;  // a step of the GEMM is so many taps, and so many channels more
+  TapOrder order;
   float offset_limit;
   Epilogue epilogue;
-  unsigned output_blocks, tiles_across, tiles_down;
-
-  template <class Tile, int N>
-  PANO_INLINE Tile tile() const {
-    const unsigned index = blockIdx.x / output_blocks, row = index / tiles_across;
-    const Tile result = {row / tiles_down, int(blockIdx.x % output_blocks) * kColumnGroups * N,
-                         int(row % tiles_down) * Tile::kHeight,
-                         int(index % tiles_across) * Tile::kWidth};
-    return result;
-  }
+  TileGrid grid;
 
   // The bias of `output`, with its rows of the weight below it.
   PANO_INLINE const float* weight_panel(int output) const {
@@ -47,42 +37,6 @@ struct DeformLayerParams {
     return clamp(predicted, -offset_limit, offset_limit);
   }
   static PANO_INLINE float mask(float predicted) { return 2 * sigmoid(predicted); }
-};
-
-PANO_INLINE int gemm_steps(int depth) { return (depth + kGemmDepth - 1) / kGemmDepth; }
-
-// Four channels of the pixel that starts at vector `quad`, or zeros if that is negative. Pascal
-// takes a dozen instructions over a 64-bit product, so strides are multiplied in beforehand, in 32
-// bits.
-template <class T>
-PANO_INLINE Pack<T, 4> load_quad(const T* first, int quad) {
-  return load_pixel<4>(first, 4, quad);
-}
-
-// The tap and the four channels that a thread stages, step by step.
-struct TapCursor {
-  int tap, channel;
-  bool moved;  // to another tap
-
-  PANO_INLINE TapCursor(int first_tap, int channels)
-      : tap(first_tap + staged_depth() / channels),
-        channel(staged_depth() % channels),
-        moved(true) {}
-
-  PANO_INLINE int row(const DeformLayerParams& params) const {
-    return int((tap + 0.5f) * params.inverse_side);
-  }
-  PANO_INLINE int column(const DeformLayerParams& params) const {
-    return tap - row(params) * params.geometry.kernel_w;
-  }
-
-  PANO_INLINE void advance(const DeformLayerParams& params) {
-    channel += params.step_channels;
-    const bool carries = channel >= params.packing.channels;
-    if (carries) channel -= params.packing.channels;
-    tap += params.step_taps + carries;
-    moved = params.step_taps + carries;
-  }
 };
 
 // The left operand of DPE's predictor: im2col of one output pixel.
@@ -98,11 +52,11 @@ struct PatchSource {
   PANO_INLINE void fetch() {
     const DeformGeometry& g = params.geometry;
     if (at.moved) {
-      const int row = at.row(params), column = column_at(g, left + at.column(params));
+      const int row = at.row(params.order), column = column_at(g, left + at.column(params.order));
       quad = row < g.kernel_h ? pixel_at(g, top + row, column) * params.pixel_quads : -1;
     }
     loaded = load_quad(input + at.channel, quad);
-    at.advance(params);
+    at.advance(params.order);
   }
 
   PANO_INLINE Quad staged() const { return to_floats(loaded); }
@@ -116,34 +70,27 @@ struct SampleSource {
   const T* input;
   int top, left, first_tap, end_tap;
   TapCursor at;
-  int quads[4];
-  float weights[4];
-  Pack<T, 4> loaded[4];
+  Corners<T> corners;
 
   PANO_INLINE void locate() {
     const DeformGeometry& g = params.geometry;
     const int row = 3 * (at.tap - first_tap), pixel = staged_pixel();
-    const Located sample(g, top + at.row(params), left + at.column(params),
+    const Located sample(g, top + at.row(params.order), left + at.column(params.order),
                          params.offset(predicted.values[row][pixel]),
                          params.offset(predicted.values[row + 1][pixel]));
-#pragma unroll
-    for (int c = 0; c < 4; ++c) quads[c] = sample.corners.lane[c] * params.pixel_quads;
-    corner_weights(sample.fraction_y, sample.fraction_x,
-                   params.mask(predicted.values[row + 2][pixel]), weights);
+    corners.move_to(sample, params.pixel_quads, params.mask(predicted.values[row + 2][pixel]));
   }
 
   PANO_INLINE void fetch() {
     if (at.moved) {
-#pragma unroll
-      for (int c = 0; c < 4; ++c) quads[c] = -1, weights[c] = 0;
+      corners.clear();
       if (at.tap < end_tap) locate();
     }
-#pragma unroll
-    for (int c = 0; c < 4; ++c) loaded[c] = load_quad(input + at.channel, quads[c]);
-    at.advance(params);
+    corners.fetch(input + at.channel);
+    at.advance(params.order);
   }
 
-  PANO_INLINE Quad staged() const { return blend(loaded, weights); }
+  PANO_INLINE Quad staged() const { return corners.blended(); }
 };
 
 // A thread has M columns of the predictor, and N of the output.
@@ -161,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 2) dpe_kernel(DeformLayerParams para
     GemmResults<N> results;
   } smem;
   const DeformGeometry& g = params.geometry;
-  const DpeTile tile = params.tile<DpeTile, N>();
+  const DpeTile tile = params.grid.tile<DpeTile, N>();
   const T* input = static_cast<const T*>(params.input) + tile.entry * params.entry_step;
   const int top = g.tap_row(tile.y + staged_pixel() / tile.kWidth, 0);
   const int left = g.tap_column(tile.x + staged_pixel() % tile.kWidth, 0);
@@ -182,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 2) dpe_kernel(DeformLayerParams para
 
     const int end = min(tap + pass_taps, g.taps());
     const SampleSource<T, M> samples = {params, smem.passes.predicted,    input, top, left, tap,
-                                        end,    TapCursor(tap, channels), {},    {},  {}};
+                                        end,    TapCursor(tap, channels), {}};
     output.template run<kPanelOutputs>(samples, weight + Index(1 + tap * channels) * kPanelOutputs,
                                        gemm_steps((end - tap) * channels),
                                        smem.passes.stages.output);
@@ -242,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 2) dmlp_kernel(DeformLayerParams par
     GemmResults<kWideColumns> results;
   } smem;
   const DeformGeometry& g = params.geometry;
-  const DmlpTile tile = params.tile<DmlpTile, kWideColumns>();
+  const DmlpTile tile = params.grid.tile<DmlpTile, kWideColumns>();
   const T* input = static_cast<const T*>(params.input) + tile.entry * params.entry_step;
   const int channels = params.packing.channels;
 

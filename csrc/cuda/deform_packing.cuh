@@ -12,8 +12,8 @@ namespace cuda {
 const int kFewTapColumns = 2, kManyTapColumns = 5, kMlpColumns = 12;
 const int kMlpPassChannels = kColumnGroups * kMlpColumns / 3;
 
-// A thread's outputs, and the width of a panel of the weight.
-const int kNarrowColumns = 4, kWideColumns = 8, kPanelOutputs = kColumnGroups * kWideColumns;
+// The width of a panel of the weight.
+const int kPanelOutputs = kColumnGroups * kWideColumns;
 
 // Row-major panels, one after another. Each has a row of biases, then a row for each tap and padded
 // channel, then rows of zeros.

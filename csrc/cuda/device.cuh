@@ -131,6 +131,11 @@ PANO_INLINE Pack<float, N> gather(const T* source, bool predicate) {
   return to_floats(load_pack<N>(source, predicate));
 }
 
+// An entry of a vector that may be null, or `otherwise` there and from `end` on.
+PANO_INLINE float optional(const float* values, int index, int end, float otherwise) {
+  return values && index < end ? __ldg(values + index) : otherwise;
+}
+
 PANO_INLINE unsigned long long address_of(const void* pointer) {
   return reinterpret_cast<unsigned long long>(pointer);
 }

@@ -146,5 +146,31 @@ struct OutputTile {
   }
 };
 
+// Of a dense feature map that is taken as one long row.
+typedef OutputTile<kGemmPixels> FlatTile;
+
+// Blocks that share a tile's pixels are neighbours, and so find them in the L2 cache.
+struct TileGrid {
+  unsigned output_blocks, tiles_across, tiles_down;
+
+  // This block's, where a thread has N outputs.
+  template <class Tile, int N>
+  PANO_INLINE Tile tile() const {
+    const unsigned index = blockIdx.x / output_blocks, row = index / tiles_across;
+    const Tile result = {row / tiles_down, int(blockIdx.x % output_blocks) * kColumnGroups * N,
+                         int(row % tiles_down) * Tile::kHeight,
+                         int(index % tiles_across) * Tile::kWidth};
+    return result;
+  }
+};
+
+// With one block of outputs. For the host.
+template <class Tile>
+TileGrid tile_grid(int height, int width) {
+  const TileGrid grid = {1, unsigned(width - 1) / Tile::kWidth + 1,
+                         unsigned(height - 1) / Tile::kHeight + 1};
+  return grid;
+}
+
 }  // namespace cuda
 }  // namespace pano

@@ -11,6 +11,9 @@ namespace cuda {
 
 const int kGemmPixels = 64, kGemmDepth = 16, kColumnGroups = 16;
 
+// A thread's columns, in a block of 64 outputs or of 128.
+const int kNarrowColumns = 4, kWideColumns = 8;
+
 // What a thread stages.
 PANO_INLINE int staged_pixel() { return threadIdx.x / 4; }
 PANO_INLINE int staged_depth() { return threadIdx.x % 4 * 4; }
@@ -69,6 +72,21 @@ struct alignas(16) GemmStage {
   }
 };
 
+// The right operand, from packed weights. One step past the last must be readable.
+template <int N, int Pitch>
+struct PackedWeights {
+  const float* next;
+  WeightTile<N> tile;
+
+  PANO_INLINE void fetch() {
+    tile.template fetch<Pitch>(next);
+    next += kGemmDepth * Pitch;
+  }
+  PANO_INLINE void put(GemmStage<N>& stage) const { stage.put(tile); }
+};
+
+PANO_INLINE int gemm_steps(int depth) { return (depth + kGemmDepth - 1) / kGemmDepth; }
+
 // Results in shared memory, for threads other than their owners.
 template <int N>
 struct alignas(16) GemmResults {
@@ -92,11 +110,28 @@ struct Accumulator {
 #pragma unroll
       for (int j = 0; j < 4; ++j) values[4 * q + j] = quad.lane[j];
     }
-    if (kRest == 0) return;
-    typedef Pack<float, kRest == 0 ? 1 : kRest> Rest;
-    const Rest rest = *reinterpret_cast<const Rest*>(row + column(4 * kQuads));
+    const int width = kRest == 2 ? 2 : 1;
 #pragma unroll
-    for (int j = 4 * kQuads; j < N; ++j) values[j] = rest.lane[j % 4];
+    for (int j = 4 * kQuads; j < N; j += width) {
+      const Pack<float, width> rest = *reinterpret_cast<const Pack<float, width>*>(row + column(j));
+#pragma unroll
+      for (int i = 0; i < width; ++i) values[j + i] = rest.lane[i];
+    }
+  }
+
+  // With the same start for every column.
+  PANO_INLINE explicit Accumulator(const Quad& start) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) columns[j] = start;
+  }
+
+  // From an unpadded bias, which may be null, for the columns from `first` on.
+  PANO_INLINE Accumulator(const float* bias, int first, int end) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const float value = optional(bias, first + column(j), end, 0);
+      columns[j] = {{value, value, value, value}};
+    }
   }
 
   PANO_INLINE explicit Accumulator(const float* bias) {
@@ -106,6 +141,14 @@ struct Accumulator {
     for (int i = 0; i < 4 * N; ++i) columns[i / 4].lane[i % 4] = values[i / 4];
   }
 
+  PANO_INLINE void add_outer_product(const Quad& left, const float* right) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) columns[j].lane[i] += left.lane[i] * right[j];
+    }
+  }
+
   PANO_INLINE void add(const GemmStage<N>& stage) {
 #pragma unroll
     for (int k = 0; k < kGemmDepth; ++k) {
@@ -113,33 +156,33 @@ struct Accumulator {
           *reinterpret_cast<const Quad*>(&stage.pixels[stage.row(k)][first_own_pixel()]);
       float right[N];
       read_own(stage.weights[k], right);
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) columns[j].lane[i] += left.lane[i] * right[j];
-      }
+      add_outer_product(left, right);
     }
   }
 
-  // Adds `steps` steps. source.fetch() starts the loads of the next, which the FMAs then hide, and
-  // source.staged() gives its values. One step past the last is fetched, and so must be readable.
-  // Ends with a barrier.
-  template <int Pitch, class Source>
-  PANO_INLINE void run(Source source, const float* weights, int steps, GemmStage<N> (&stages)[2]) {
-    WeightTile<N> tile;
-    source.fetch();
-    tile.template fetch<Pitch>(weights);
+  // Adds `steps` steps. Each operand's fetch() starts the loads of the next, which the FMAs then
+  // hide; left.staged() gives its values, and right.put() stages its own. One step past the last is
+  // fetched. Ends with a barrier.
+  template <class Left, class Right>
+  PANO_INLINE void add_steps(Left left, Right right, int steps, GemmStage<N> (&stages)[2]) {
+    left.fetch();
+    right.fetch();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       GemmStage<N>& stage = stages[step % 2];
-      stage.put(source.staged());
-      stage.put(tile);
+      stage.put(left.staged());
+      right.put(stage);
       __syncthreads();
-      source.fetch();
-      tile.template fetch<Pitch>(weights += kGemmDepth * Pitch);
+      left.fetch();
+      right.fetch();
       add(stage);
     }
     __syncthreads();
+  }
+
+  template <int Pitch, class Source>
+  PANO_INLINE void run(Source source, const float* weights, int steps, GemmStage<N> (&stages)[2]) {
+    add_steps(source, PackedWeights<N, Pitch>{weights, {}}, steps, stages);
   }
 
   // Ends with a barrier.

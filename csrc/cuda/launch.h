@@ -8,18 +8,13 @@
 
 #include "cuda/api.h"
 #include "cuda/device.cuh"
+#include "cuda/status.h"
 
 #define PANO_FOR_DTYPE(kernel, dtype) \
   (dtype == kFloat32 ? kernel<float> : dtype == kFloat16 ? kernel<Float16> : kernel<BFloat16>)
 
 namespace pano {
 namespace cuda {
-
-inline void check(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
-}
 
 // The caller has made `queue.device` current; setting it binds this thread, if it is a new one.
 template <class Arguments>
@@ -32,6 +27,9 @@ void launch(const char* name, void (*kernel)(Arguments), Index blocks, Arguments
                          static_cast<cudaStream_t>(queue.stream)),
         name);
 }
+
+// Two for each multiprocessor of a GTX 1080 Ti. Layers halve their blocks' outputs to get nearer.
+const int kBlocksToFill = 56;
 
 inline Index ceil_div(Index size, Index block) { return (size + block - 1) / block; }
 

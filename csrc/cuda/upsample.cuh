@@ -86,10 +86,15 @@ PANO_INLINE void store_label(const UpsampleParams& params, Index entry, int y, i
   const int width = params.resize.x.target - 2 * bytes.margin;
   if (x < bytes.margin || x - bytes.margin >= width) return;
   const Index pixel = Index(y) * width + x - bytes.margin;
-  bytes.labels[entry * params.resize.y.target * width + pixel] =
-      bytes.seen && !bytes.seen[pixel] ? 255
-      : bytes.of_class                 ? bytes.of_class[best]
-                                       : best;
+  const Index index = entry * params.resize.y.target * width + pixel;
+  const int label = bytes.seen && !bytes.seen[pixel] ? 255
+                    : bytes.of_class                 ? bytes.of_class[best]
+                                                     : best;
+  if (bytes.labels) {
+    bytes.labels[index] = label;
+  } else {
+    bytes.widened[index] = label;
+  }
 }
 
 template <class T>
