@@ -15,7 +15,8 @@ PAGE = ROOT / "docs" / "gpu-counts.md"
 
 LEAST_COALESCING = {r"(fused-)?dmlp .*": 0.7, r"rig\d uint8 nhwc": 0.7}
 LONGEST_TRITON_LOOP = {("dpe64", "forward"): 200}
-LEAST_FMA_SHARE = {r"dmlp<.*": 0.6, r"dpe<.*, 8>": 0.6}  # of the main loop
+# Of the main loop.
+LEAST_FMA_SHARE = {r"dmlp<.*|dpe<.*, 8>|feed_forward<4>": 0.6, "attention": 0.7}
 
 Report = tuple[list[Sequence[object]], list[str]]  # a table's heading and rows; targets missed
 

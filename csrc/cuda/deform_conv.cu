@@ -38,6 +38,7 @@ void deform_conv(const DeformConv& layer, const Epilogue& epilogue, Address<floa
   }
   params.order = tap_order(g.channels / g.groups, g.kernel_w);
   params.offset_channels = g.channels / g.offset_groups;
+  params.inverse_offset_channels = 1.0f / params.offset_channels;
   params.group_outputs = g.out_channels / g.groups;
   params.grid = tile_grid<DeformConvTile>(g.out_height, g.out_width);
 

@@ -20,6 +20,7 @@ struct DeformConvParams {
   Epilogue epilogue;
   TapOrder order;       // of one group's channels
   int offset_channels;  // that share their offsets
+  float inverse_offset_channels;
   int group_outputs;
   unsigned group_blocks;
   TileGrid grid;
@@ -28,27 +29,42 @@ struct DeformConvParams {
 // The output pixel whose samples a thread stages.
 struct SampledPixel {
   const DeformConvParams& params;
-  Index entry;
-  int first_channel, y, x;  // The channel is the group's first.
+  const float *offsets, *masks;  // its first of each; no offsets past the output's edge
+  int first_channel;             // of the group
+  int top, left;                 // where its first tap reads
+
+  PANO_INLINE SampledPixel(const DeformConvParams& all, Index entry, int group, int y, int x)
+      : params(all),
+        offsets(nullptr),
+        masks(nullptr),
+        first_channel(group * all.order.channels),
+        top(all.layer.geometry.tap_row(y, 0)),
+        left(all.layer.geometry.tap_column(x, 0)) {
+    const DeformConv& l = all.layer;
+    if (y >= l.geometry.out_height || x >= l.geometry.out_width) return;
+    offsets = floats_at(l.offset, entry, 0, y, x);
+    if (l.mask.data) masks = floats_at(l.mask, entry, 0, y, x);
+  }
 
   PANO_INLINE bool has(const TapCursor& at) const {
-    const DeformGeometry& g = params.layer.geometry;
-    return y < g.out_height && x < g.out_width && at.tap < g.taps();
+    return offsets && at.tap < params.layer.geometry.taps();
   }
 
   PANO_INLINE int offset_group(const TapCursor& at) const {
-    return unsigned(first_channel + at.channel) / params.offset_channels;
+    return int((first_channel + at.channel + 0.5f) * params.inverse_offset_channels);
   }
 
   PANO_INLINE Located locate(const TapCursor& at, int group, float& mask) const {
     const DeformConv& l = params.layer;
     const DeformGeometry& g = l.geometry;
-    const int slot = group * g.taps() + at.tap;
-    const float* offset = floats_at(l.offset, entry, 2 * slot, y, x);
-    mask = l.mask.data ? __ldg(floats_at(l.mask, entry, slot, y, x)) : 1;
-    return Located(g, g.tap_row(y, 0) + at.row(params.order) * g.dilation_h,
-                   g.tap_column(x, 0) + at.column(params.order) * g.dilation_w, __ldg(offset),
-                   __ldg(offset + l.offset.stride[1]));
+    // Factors of 32 bits, since Pascal is slow at wider ones.
+    const unsigned long long slot = unsigned(group * g.taps() + at.tap);
+    const unsigned step = unsigned(l.offset.stride[1]);
+    const float* offset = offsets + slot * (2 * step);
+    mask = masks ? __ldg(masks + slot * unsigned(l.mask.stride[1])) : 1;
+    return Located(g, top + at.row(params.order) * g.dilation_h,
+                   left + at.column(params.order) * g.dilation_w, __ldg(offset),
+                   __ldg(offset + step));
   }
 };
 
@@ -97,8 +113,8 @@ struct SingleSamples {
     float mask, weights[4];
     const Located located = pixel.locate(lane, pixel.offset_group(lane), mask);
     Pack<float, 1> corners[4];
-    gather_corners(input + lane.channel * view.stride[1], int(view.stride[3]), located.corners,
-                   corners);
+    gather_corners(input + Index(lane.channel) * int(view.stride[1]), int(view.stride[3]),
+                   located.corners, corners);
     corner_weights(located.fraction_y, located.fraction_x, mask, weights);
     return blend(corners, weights).lane[0];
   }
@@ -131,9 +147,8 @@ __global__ void __launch_bounds__(kThreads, 2) deform_conv_kernel(DeformConvPara
   const int group = block / params.group_blocks, end = (group + 1) * params.group_outputs;
   tile.channel = group * params.group_outputs + block % params.group_blocks * kColumnGroups * N;
 
-  const SampledPixel pixel = {params, tile.entry, group * params.order.channels,
-                              tile.y + staged_pixel() / tile.kWidth,
-                              tile.x + staged_pixel() % tile.kWidth};
+  const SampledPixel pixel(params, tile.entry, group, tile.y + staged_pixel() / tile.kWidth,
+                           tile.x + staged_pixel() % tile.kWidth);
   const int depth = g.taps() * params.order.channels, row = tile.channel + Columns<N>::column();
   Accumulator<N> output(l.bias, tile.channel, end);
   output.add_steps(Samples(pixel, floats_at(l.input, tile.entry, pixel.first_channel, 0, 0)),
