@@ -24,7 +24,7 @@ def _layers(dtype):
     norm = {"input": x(64, _STAGE_1), "weight": w(64), "bias": w(64)}
     return {
         "feed-forward": (fused.inverted_residual, feed_forward),
-        "conv256": (fused.conv2d, {"input": x(256, _STAGE_1), "weight": w(256, 256, 3, 3)}),
+        "conv128": (fused.conv2d, {"input": x(128, _STAGE_1), "weight": w(128, 128, 3, 3)}),
         "fused-dpe512": (fused.deform_layer, {"input": x(512, _STAGE_4), **dpe}),
         "fused-dmlp": (fused.deform_layer, {"input": x(128, _STAGE_1), **dmlp}),
         "layer-norm": (fused.layer_norm, norm),

@@ -74,7 +74,7 @@ def _attend(
             *strides(outer, inner, values, output, bias),
             *(scale, batch_heads, splits, outer_len, inner.shape[2]),
         ),
-        AttentionLayer(*layer[:-3], small, scale > 0 and bias is None, pdl),
+        layer._replace(small=small, peeled=layer.half and scale > 0 and bias is None, pdl=pdl),
     )
 
 

@@ -130,31 +130,26 @@ def attend(
         tl.zeros((BLOCK_M,), tl.float32),
     )
     first, last = split_range(inner_len, split, splits, BLOCK_N)
-    whole = tl.multiple_of(tl.maximum(first, last // BLOCK_N * BLOCK_N), BLOCK_N)
-    for start in range(first, whole, BLOCK_N):
-        scores = _dot_tile(
-            resident, outer, outer_strides, outer_start, outer_len, inner, inner_strides, start,
-            None, LAYER.depth, BLOCK_N, LAYER,
-        )  # fmt: skip
-        if LAYER.late_scale:
+    if LAYER.peeled:
+        whole = tl.multiple_of(tl.maximum(first, last // BLOCK_N * BLOCK_N), BLOCK_N)
+        for start in range(first, whole, BLOCK_N):
+            scores = _dot_tile(
+                resident, outer, outer_strides, outer_start, outer_len, inner, inner_strides, start,
+                None, LAYER.depth, BLOCK_N, LAYER,
+            )  # fmt: skip
             state = _attend_step(
                 state, scores, values, value_strides, logsumexp, start, None, first_channel, scale,
                 LAYER,
             )  # fmt: skip
-        else:
-            scores = _scaled(scores, scale, bias, bias_strides, start, inner_len)
-            state = _attend_step(
-                state, scores, values, value_strides, logsumexp, start, None, first_channel, None,
-                LAYER,
-            )  # fmt: skip
-    if whole < last:
+        first = whole
+    for start in tl.range(first, last, BLOCK_N, num_stages=1 if LAYER.peeled else None):
         scores = _dot_tile(
-            resident, outer, outer_strides, outer_start, outer_len, inner, inner_strides, whole,
+            resident, outer, outer_strides, outer_start, outer_len, inner, inner_strides, start,
             inner_len, LAYER.depth, BLOCK_N, LAYER,
         )  # fmt: skip
-        scores = _scaled(scores, scale, bias, bias_strides, whole, inner_len)
+        scores = _scaled(scores, scale, bias, bias_strides, start, inner_len)
         state = _attend_step(
-            state, scores, values, value_strides, logsumexp, whole, inner_len, first_channel, None,
+            state, scores, values, value_strides, logsumexp, start, inner_len, first_channel, None,
             LAYER,
         )  # fmt: skip
 

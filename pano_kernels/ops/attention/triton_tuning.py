@@ -20,7 +20,8 @@ class AttentionLayer(NamedTuple):
     int64_indices: bool
     large_smem: bool
     small: bool  # too few pixels to fill the GPU with large tiles
-    late_scale: bool = False  # It is positive, so it can join the exponential's FMA.
+    # Whole blocks have a loop without masks, whose positive scale joins the exponential's FMA.
+    peeled: bool = False
     pdl: bool = False
 
 

@@ -45,7 +45,8 @@ def conv(
     """The largest that fills the GPU, and the number of splits of a depth that is left too long."""
     filled, step = 1.5 * triton_launch.sm_count(device), _depth_step(depth, dtype)
     for rows, widest in ((128, 128), (128, 64), (64, 64), (64, 32)):
-        columns = min(widest, mma_size(outputs))
+        # 3xTF32 holds each operand twice.
+        columns = min(widest, mma_size(outputs), 256 // dtype.itemsize)
         programs = cdiv(pixels, rows) * cdiv(outputs, columns)
         if programs >= filled and -outputs % columns < 0.15 * outputs + 32:
             break
@@ -53,7 +54,9 @@ def conv(
     most = min(9, int(filled / programs), steps // 4) if steps > _LONGEST_UNSPLIT else 1
     splits = max(each for each in range(1, max(1, most) + 1) if steps % each == 0)
     stages = min(steps, 4 if triton_launch.has_large_smem(device) else 3)
-    return Config((rows, columns, step), 8 if rows * columns > 8192 else 4, stages), splits
+    return Config(
+        (rows, columns, step), 8 if rows * columns * dtype.itemsize > 2**14 else 4, stages
+    ), splits
 
 
 def depthwise(channels: int, projected: int, dtype: torch.dtype) -> Config:
@@ -68,7 +71,8 @@ def projects(pixels: int, outputs: int, device: torch.device) -> bool:
 
 
 def dmlp(channels: int, outputs: int, dtype: torch.dtype) -> Config:
-    rows, stages = (4, 2) if channels * dtype.itemsize <= 256 else (2, 1)  # to fit shared memory
+    """The predictor's operand must fit in registers, and its weights in shared memory."""
+    rows, stages = (4, 2) if channels * dtype.itemsize <= 256 else (1, 1)
     return Config((rows, 16, min(128, mma_size(outputs)), 16), 4, stages)
 
 
