@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import build_native
@@ -23,12 +24,12 @@ def _readable(mangled: str) -> str:
     return re.sub(r"pano::(cuda::)?|\(anonymous namespace\)::|_kernel", "", name)
 
 
-def count(nvcc: str, chip: int) -> dict[str, sass.Counts]:
+def count(nvcc: str, chip: int, sources: Sequence[Path] = ()) -> dict[str, sass.Counts]:
     """By the kernel's name and template arguments."""
     counts = {}
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernels.cubin")
-        for source in build_native.cuda_sources():
+        for source in sources or build_native.cuda_sources():
             command = build_native.nvcc_command(nvcc, [f"sm_{chip}"])
             subprocess.run([*command, "-cubin", source, "-o", cubin], check=True)
             counts |= sass.read(cubin, _tools(nvcc))

@@ -4,29 +4,6 @@
 
 using namespace pano;
 
-namespace {
-
-Image image_of(const pano_frame& frame, const StitchFile& file, int camera) {
-  const int height = file.frame_side(camera, 0), width = file.frame_side(camera, 1);
-  const int depth = frame.format >= PANO_RGBA ? 4 : 3;
-  const char* error = !frame.pixels                             ? "it has no pixels"
-                      : unsigned(frame.format) > PANO_BGRA      ? "its format is unknown"
-                      : frame.row_bytes < size_t(depth) * width ? "its row_bytes are too few"
-                                                                : nullptr;
-  const bool fits = frame.height == height && frame.width == width;
-  if (error || !fits) {
-    throw std::invalid_argument("frame " + std::to_string(camera) + ": " +
-                                (fits ? error
-                                      : "it is " + size_text(frame.height, frame.width) +
-                                            ", but was exported as " + size_text(height, width)));
-  }
-  const bool reversed = frame.format == PANO_BGR || frame.format == PANO_BGRA;
-  char* red = const_cast<char*>(static_cast<const char*>(frame.pixels)) + (reversed ? 2 : 0);
-  return {{red, kUInt8, {0, reversed ? -1 : 1, Index(frame.row_bytes), depth}}, height, width};
-}
-
-}  // namespace
-
 int pano_open(const char* path, int device, pano_pipeline** pipeline) {
   return guarded(path ? path : "pano_open", [&] {
     require(path && pipeline, "an argument is null");
@@ -48,18 +25,10 @@ int pano_stitch(const pano_pipeline* p, const pano_frame* frames, int count, flo
   return guarded("pano_stitch", [&] {
     require(p && frames && input, "an argument is null");
     const StitchFile& file = p->file;
-    if (count != file.header.cameras) {
-      refuse("it needs " + std::to_string(file.header.cameras) + " frames, got " +
-             std::to_string(count));
-    }
+    p->require_cameras(count);
     Stitch stitch = {};
-    for (int i = 0; i < count; ++i) stitch.frames[i] = image_of(frames[i], file, i);
-    stitch.lut = {p->section<int>(file.starts),
-                  p->section<int>(file.cameras),
-                  p->section<float>(file.samples),
-                  file.header.fields,
-                  file.pixels(),
-                  file.header.wrap != 0};
+    for (int i = 0; i < count; ++i) stitch.frames[i] = p->rgb_image(frames[i], i);
+    stitch.lut = p->lookup_table();
     stitch.batch = 1, stitch.cameras = count, stitch.channels = 3;
     stitch.affine = p->section<float>(file.affine);
     cuda::stitch_forward(stitch, {input, kFloat32, {0, file.pixels(), 1, 0}}, {p->device, stream});

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "c_api/errors.h"
+#include "c_api/stored.h"
 #include "common/resample.h"
 
 namespace pano {
@@ -28,16 +28,14 @@ class StitchFile {
     require(file.is_open(), "it cannot be opened");
     file.read(reinterpret_cast<char*>(&header), sizeof header);
     require(file && !std::memcmp(header.magic, "PANOSTCH", 8), "it is not a .stitch file");
-    if (header.version != 1) {
-      refuse("it has format version " + std::to_string(header.version) +
-             ", and this release reads 1; upgrade pano-kernels");
-    }
+    require_version(header.version, 1);
     const size_t length = lay_out();
     require(size_t(file.seekg(0, std::ios::end).tellg()) == length + 4,
             "it has the wrong length; copy it again");
     bytes.resize(length + 4);
     file.seekg(0).read(bytes.data(), bytes.size());
-    require(file && at<uint32_t>(length) == checksum(length), "it is damaged; copy it again");
+    require(bool(file), "it cannot be read");
+    require_checksum(bytes);
     check_lookup_table();
   }
 
@@ -72,18 +70,6 @@ class StitchFile {
     labels = samples + 4 * size_t(h.entries) * h.fields * kRun;
     seen = labels + h.classes;
     return seen + size_t(h.height) * h.width;
-  }
-
-  // CRC-32, as zlib has it.
-  uint32_t checksum(size_t length) const {
-    uint32_t table[256], crc = ~0u;
-    for (uint32_t byte = 0; byte < 256; ++byte) {
-      table[byte] = byte;
-      for (int bit = 0; bit < 8; ++bit)
-        table[byte] = table[byte] >> 1 ^ (table[byte] & 1 ? 0xedb88320 : 0);
-    }
-    for (size_t i = 0; i < length; ++i) crc = table[(crc ^ bytes[i]) & 255] ^ crc >> 8;
-    return ~crc;
   }
 
   // The kernels trust these.

@@ -24,11 +24,11 @@ inline void check(cudaError_t status, const char* what) {
 // The caller has made `queue.device` current; setting it binds this thread, if it is a new one.
 template <class Arguments>
 void launch(const char* name, void (*kernel)(Arguments), Index blocks, Arguments arguments,
-            Queue queue) {
+            Queue queue, int threads = kThreads) {
   if (blocks > 0x7fffffff) throw std::length_error(std::string(name) + ": too many blocks");
   check(cudaSetDevice(queue.device), name);
   void* pointers[] = {&arguments};
-  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(kThreads), pointers, 0,
+  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), pointers, 0,
                          static_cast<cudaStream_t>(queue.stream)),
         name);
 }

@@ -1,13 +1,39 @@
-# On the board: make, or make TENSORRT=/where/it/is. libpano.a alone needs no TensorRT.
+# On the board: make, or make TENSORRT=/where/it/is. With TENSORRT= the programs need none, and run
+# only .enet files. After changing it, make clean.
 NVCC ?= nvcc
 CSRC ?= ../../csrc
 TENSORRT ?= /usr
+CHIPS ?= 61 62
 FLAGS := -std=c++11 -O3 -I$(CSRC) -Wno-deprecated-gpu-targets \
-	-gencode arch=compute_61,code=sm_61 -gencode arch=compute_62,code=sm_62
+	$(foreach chip,$(CHIPS),-gencode arch=compute_$(chip),code=sm_$(chip))
+ifneq ($(TENSORRT),)
+FLAGS += -DPANO_TENSORRT -I$(TENSORRT)/include
+LIBRARIES := -L$(TENSORRT)/lib -lnvinfer -ldl
+endif
+HEADERS := $(wildcard $(addprefix $(CSRC)/,*/*.h */*.cuh runtime/*/*.h runtime/*/*.cuh))
+C_API := $(patsubst $(CSRC)/%.cu,%,$(wildcard $(CSRC)/c_api/*.cu)) \
+	$(addprefix cuda/,copy deform_layer resample upsample)
+RUNTIME := c_api/pano cuda/resample cuda/upsample \
+	$(addprefix runtime/,runtime frames engine tensorrt enet/enet)
 
-segment: segment.cpp libpano.a
-	$(NVCC) $(FLAGS) -I$(TENSORRT)/include -L$(TENSORRT)/lib $^ -lnvinfer -o $@
+.PHONY: all clean
+all: segment pano_bench
 
-libpano.a: $(wildcard $(CSRC)/c_api/*.cu) \
-		$(patsubst %,$(CSRC)/cuda/%.cu,copy deform_layer resample upsample)
+segment: $(dir $(firstword $(MAKEFILE_LIST)))segment.cpp libpano_runtime.a
+pano_bench: build/runtime/programs/bench.o libpano_runtime.a
+segment pano_bench:
+	$(NVCC) $(FLAGS) $^ $(LIBRARIES) -o $@
+
+libpano.a: $(C_API:%=build/%.o)
+libpano_runtime.a: $(RUNTIME:%=build/%.o)
+libpano.a libpano_runtime.a:
 	$(NVCC) $(FLAGS) -lib $^ -o $@
+
+COMPILE = mkdir -p $(@D) && $(NVCC) $(FLAGS) -c $< -o $@
+build/%.o: $(CSRC)/%.cu $(HEADERS)
+	$(COMPILE)
+build/%.o: $(CSRC)/%.cpp $(HEADERS)
+	$(COMPILE)
+
+clean:
+	rm -rf build segment pano_bench libpano.a libpano_runtime.a

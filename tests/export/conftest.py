@@ -3,6 +3,8 @@ import pytest
 import torch
 from torch import nn
 
+from support import runtime_cases
+
 
 class Function(nn.Module):
     def __init__(self, function, *parts):
@@ -40,3 +42,10 @@ def trt():
 def path(tmp_path):
     torch.manual_seed(0)
     return tmp_path / "model.onnx"
+
+
+@pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def runtime_build(request, tmp_path_factory):
+    if request.param == "gpu":
+        request.getfixturevalue("real_gpu")
+    return runtime_cases.build(tmp_path_factory, request.param)

@@ -1,8 +1,9 @@
-"""The C API and its example, as strict C++11 on the shim, under AddressSanitizer and UBSan."""
+"""The C API and the PX2's programs, as strict C++11 on the shim, under ASan and UBSan."""
 
 import ctypes
 import io
 import os
+import re
 import struct
 import subprocess
 import zlib
@@ -15,61 +16,56 @@ from PIL import Image
 
 from build_native import SOURCES
 from pano_kernels.export import write_stitch_file
-from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
-from support import sanitized
+from support import runtime_cases, sanitized
+from support.runtime_cases import FLOAT, LABELS, RIG
 
 pytestmark = sanitized.needs_gcc
 EXAMPLE = sanitized.ROOT / "examples" / "px2"
-RIG = Rig(
-    Camera.from_fov(width, height, 110, yaw_deg=yaw, name=str(yaw))
-    for width, height, yaw in ((48, 32, 0), (75, 45, 150))
-)
-SCALING = {"mean": (0.5, 0.4, 0.6), "std": (0.2, 0.3, 0.1)}
-LABELS = [0, 1, 255, 2, 3]
-
-
-def compile_on_shim(target, *more):
-    kernels = [SOURCES / each for each in ("c_api/pano.cu", "cuda/resample.cu", "cuda/upsample.cu")]
-    flags = ["-std=c++11", "-Wall", "-Werror", "-Wno-unknown-pragmas", "-fno-strict-aliasing"]
-    headers = [f"-I{SOURCES}", f"-I{sanitized.SHIM}", "-include", "cuda_runtime.h"]
-    sources = ["-x", "c++", *kernels, sanitized.SHIM / "fibers.cpp"]
-    subprocess.run(["g++", *flags, *headers, *sources, *more, "-o", target], check=True)
-    return target
 
 
 @pytest.fixture(scope="module")
 def stitcher():
-    return Stitcher(RIG, Cylinder(70, 19), **SCALING)
+    return runtime_cases.stitcher()
 
 
 @pytest.fixture
 def frames():
-    torch.manual_seed(0)
-    return [torch.randint(256, (1, 3, *each.size_hw), dtype=torch.uint8) for each in RIG.cameras]
+    return runtime_cases.frames()
 
 
-def test_the_example(stitcher, frames, tmp_path):
-    program = compile_on_shim(tmp_path / "segment", EXAMPLE / "segment.cpp", *sanitized.FLAGS)
+def test_the_example(stitcher, frames, tmp_path, tmp_path_factory):
+    build = runtime_cases.build(tmp_path_factory, "sanitized")
     stitch_file, engine, weights = tmp_path / "m.stitch", tmp_path / "m.engine", torch.randn(5, 3)
     images = [tmp_path / f"{index}.ppm" for index in range(2)]
     for frame, image in zip(frames, images):
-        Image.fromarray(frame[0].permute(1, 2, 0).numpy()).save(image)
+        Image.fromarray(frame.numpy()).save(image)
 
-    def run(*given):
-        return subprocess.run([program, stitch_file, engine, *given], capture_output=True)
+    def run(*given, program="segment", **environment):
+        command = [build.program(program), stitch_file, engine, *given]
+        return subprocess.run(command, env=os.environ | environment, capture_output=True)
 
-    outputs = torch.einsum("kc,chw->khw", weights, stitcher([x / 255 for x in frames])[0]).argmax(0)
-    expected = stitcher.mask(torch.tensor(LABELS)[outputs])
+    image = runtime_cases.stitched(stitcher, frames)[0]
+    expected = stitcher.mask(torch.tensor(LABELS)[torch.tensordot(weights, image, 1).argmax(0)])
     assert set(expected.unique().tolist()) >= {0, 1, 255}
     for margin in (0, 9):
         write_stitch_file(stitcher, LABELS, stitch_file, margin=margin)
-        engine.write_bytes(struct.pack("3i", 5, 19, 70 + 2 * margin) + weights.numpy().tobytes())
+        size = 19, 70 + 2 * margin
+        runtime_cases.write_engine(engine, (FLOAT, 5, *size), (FLOAT, 3, *size), weights=weights)
         result = run(*images)
         assert result.returncode == 0, result.stderr
         assert np.array_equal(Image.open(io.BytesIO(result.stdout)), expected)
 
+    # The manual's own saved frame. More frames make no more allocations.
+    (saved := tmp_path / "m.pnm").write_bytes(b"".join([*map(Path.read_bytes, images), result.stdout]))
+    allocations = set()
+    for count in "14":
+        result = run(saved, "--frames", count, program="pano_bench", ASAN_OPTIONS="atexit=1")
+        assert result.stdout.startswith(b"Labels: 100.000%")
+        allocations.add(re.search(rb"malloced .* by (\d+) calls", result.stderr)[1])
+    assert len(allocations) == 1
+
     assert b"needs 2 frames, got 1" in run(images[0]).stderr
-    assert b"frame 0: it is 45x75, but was exported as 32x48" in run(*images[::-1]).stderr
+    assert b"frame 0: it is 90x150, but was exported as 32x48" in run(*images[::-1]).stderr
     intact = stitch_file.read_bytes()
     first_start = 8 + 4 * (9 + 4 + 6)
     stray = intact[: first_start + 4] + b"\xff\xff\xff\x7f" + intact[first_start + 8 : -4]
@@ -97,16 +93,16 @@ class Frame(ctypes.Structure):
     )
 
 
-def test_each_pixel_format_and_the_margins(stitcher, frames, tmp_path):
-    api = ctypes.CDLL(compile_on_shim(tmp_path / "libpano.so", "-shared", "-fPIC"))
+def test_each_pixel_format_and_the_margins(stitcher, frames, tmp_path, tmp_path_factory):
+    api = ctypes.CDLL(runtime_cases.build(tmp_path_factory, "shim").library)
     write_stitch_file(stitcher, LABELS, tmp_path / "m.stitch", margin=9)
     pipeline = ctypes.c_void_p()
     assert api.pano_open(bytes(tmp_path / "m.stitch"), 0, ctypes.byref(pipeline)) == 0
     expected = torch.nn.functional.pad(
-        stitcher([x / 255 for x in frames]), (9, 9, 0, 0), "circular"
+        runtime_cases.stitched(stitcher, frames), (9, 9, 0, 0), "circular"
     )
     for format, order in enumerate(([0, 1, 2], [2, 1, 0], [0, 1, 2, 0], [2, 1, 0, 0])):
-        rows = [each[0, order].permute(1, 2, 0).repeat(1, 2, 1) for each in frames]
+        rows = [each[..., order].repeat(1, 2, 1) for each in frames]
         described = (Frame * 2)(
             *(
                 Frame(each.data_ptr(), *camera.size_hw, each.stride(0), format)
@@ -121,17 +117,31 @@ def test_each_pixel_format_and_the_margins(stitcher, frames, tmp_path):
     api.pano_close(pipeline)
 
 
-def test_the_header_is_c():
-    command = ["gcc", "-std=c89", "-pedantic-errors", "-fsyntax-only", SOURCES / "c_api" / "pano.h"]
+def test_the_headers_are_c():
+    header = SOURCES / "runtime" / "pano_runtime.h"  # It includes the C API's.
+    command = ["gcc", "-std=c89", "-pedantic-errors", "-fsyntax-only", f"-I{SOURCES}", header]
     assert subprocess.run(command).returncode == 0
 
 
-def test_nvcc_builds_the_library_for_the_board(tmp_path):
+@pytest.mark.parametrize(
+    "goals",
+    [["CHIPS=61", "all"], pytest.param(["all", "libpano.a"], marks=pytest.mark.release)],
+    ids=" ".join,
+)
+def test_nvcc_builds_for_the_board(goals, tmp_path):
     if not (nvcc := os.environ.get("PANO_TEST_NVCC_12")):
         pytest.skip("set PANO_TEST_NVCC_12 to an nvcc 12")
-    command = ["make", "-f", EXAMPLE / "Makefile", f"NVCC={nvcc}", f"CSRC={SOURCES}", "libpano.a"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert " T pano_stitch" in subprocess.check_output(["nm", tmp_path / "libpano.a"], text=True)
+    options = f"NVCC={nvcc} -Xptxas=-v -Werror=all-warnings", f"CSRC={SOURCES}", "TENSORRT="
+    command = ["make", "-f", EXAMPLE / "Makefile", *options, *goals]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    spills = re.findall(r"properties for \w+4enet\w+\n.* (\d+) bytes spill stores", result.stderr)
+    assert set(spills) == {"0"}
+    for program in ("segment", "pano_bench"):
+        assert b"usage" in subprocess.run(tmp_path / program, capture_output=True).stderr
+    if "libpano.a" in goals:
+        symbols = subprocess.check_output(["nm", tmp_path / "libpano.a"], text=True)
+        assert " T pano_stitch" in symbols
 
 
 @pytest.mark.release
@@ -139,17 +149,23 @@ def test_nvrtc_9_compiles_the_device_code(run_python):
     if not (toolkit := os.environ.get("PANO_TEST_CUDA_9")):
         pytest.skip("set PANO_TEST_CUDA_9 to the folder of CUDA 9.2")
     kernels = (
-        "stitch_kernel<unsigned char, float, 6>", "upsample_argmax_kernel<float>",
-        "resized_sum_kernel<float>", "dpe_kernel<float, 2, 8>", "dmlp_kernel<pano::Float16>",
+        "cuda::stitch_kernel<unsigned char, float, 6>", "cuda::upsample_argmax_kernel<float>",
+        "cuda::resized_sum_kernel<float>", "cuda::dpe_kernel<float, 2, 8>",
+        "cuda::dmlp_kernel<Float16>", "stitch_nv12_kernel<6>", "to_rgb_kernel<true>",
+        "engine_labels_kernel<true>", "stem_kernel<PooledProjection<1> >", "classifier_kernel<2>",
+        "bottleneck_kernel<Convolution<8, 2>, Projection<8, 2> >",
+        "bottleneck_kernel<TransposedConvolution<4, 4>, Projection<0, 4> >",
     )  # fmt: skip
     code = f"""
         from ctypes import *
         nvrtc, program, size = CDLL("libnvrtc.so.9.2"), c_void_p(), c_size_t()
-        headers = b"resample", b"upsample", b"deform_layer"
-        source = b"".join(b'#include "cuda/%s.cuh"\\n' % each for each in headers)
+        headers = b"cuda/resample cuda/upsample cuda/deform_layer runtime/frames runtime/engine"
+        source = b"".join(b'#include "%s.cuh"\\n' % each for each in headers.split())
+        source += b'#include "runtime/enet/kernels.cuh"\\nusing namespace pano;'
+        source += b"using namespace runtime; using namespace enet;"
         assert not nvrtc.nvrtcCreateProgram(byref(program), source, b"board.cu", 0, None, None)
         for kernel in {kernels}:
-            assert not nvrtc.nvrtcAddNameExpression(program, b"pano::cuda::" + kernel.encode())
+            assert not nvrtc.nvrtcAddNameExpression(program, kernel.encode())
         options = b"-arch=compute_61", b"-std=c++11", b"-default-device", {b"-I" + bytes(SOURCES)}
         failed = nvrtc.nvrtcCompileProgram(program, 4, (c_char_p * 4)(*options))
         kind = "ProgramLog" if failed else "PTX"
@@ -161,4 +177,4 @@ def test_nvrtc_9_compiles_the_device_code(run_python):
     entries = [line for line in result.stdout.splitlines() if ".entry" in line]
     assert "release 9.2" in result.stdout, result.stdout[-3000:] + result.stderr
     for kernel in kernels:
-        assert any(kernel.partition("<")[0] in line for line in entries)
+        assert any(re.search(r"\w+_kernel", kernel)[0] in line for line in entries)

@@ -102,3 +102,30 @@ inline float half_bits_to_float(unsigned short bits) { return shim::bit_cast<_Fl
 inline unsigned short float_to_half_bits(float value) {
   return shim::bit_cast<unsigned short>(_Float16(value));
 }
+
+// Streams and events, for csrc/runtime. Work runs as it is enqueued, so they order nothing.
+typedef void* cudaEvent_t;
+enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming };
+const cudaMemcpyKind cudaMemcpyDeviceToDevice = cudaMemcpyHostToDevice;
+inline cudaError_t cudaMallocHost(void** memory, size_t bytes) { return cudaMalloc(memory, bytes); }
+inline cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return cudaMalloc(s, 1); }
+inline cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cudaFree(stream); }
+inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned) { return cudaMalloc(e, 1); }
+inline cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaFree(event); }
+inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
+inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
+inline cudaError_t cudaMemcpy2DAsync(void* target, size_t target_pitch, const void* source,
+                                     size_t source_pitch, size_t width, size_t height,
+                                     cudaMemcpyKind, cudaStream_t) {
+  for (size_t row = 0; row < height; ++row) {
+    std::memcpy(static_cast<char*>(target) + row * target_pitch,
+                static_cast<const char*>(source) + row * source_pitch, width);
+  }
+  return cudaSuccess;
+}
+inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes,
+                                   cudaMemcpyKind kind, cudaStream_t) {
+  return cudaMemcpy(target, source, bytes, kind);
+}

@@ -1,7 +1,9 @@
 """`pano export --target drive-px2`."""
 
+import contextlib
 import dataclasses
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +16,9 @@ from pano_kernels.export.runner import TensorSpec
 from pano_kernels.export.tensorrt import builder
 from pano_kernels.files import atomic_write
 from pano_kernels.geometry import Camera, Stitcher
+from pano_models.networks.enet import ENet
 from pano_models.networks.segmenter import METADATA_KEY, Segmenter, wrap_margin
+from pano_models.pipeline.export import enet_file, saved_frame
 from pano_models.pipeline.export.destination import prepare
 from pano_models.pipeline.export.source import Source
 from pano_models.pipeline.graphs import Logits
@@ -22,7 +26,7 @@ from pano_models.pipeline.options import ExportOptions
 
 
 def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) -> Iterator[str]:
-    suffixes = ".prototxt", ".caffemodel", ".stitch", ".json"
+    suffixes = ".prototxt", ".caffemodel", ".stitch", ".json", saved_frame.SUFFIX, enet_file.SUFFIX
     stem = options.out.with_suffix("") if options.out.suffix in suffixes else options.out
     if stem.is_dir() or stem.suffix.lower() == ".onnx":
         raise ValueError(
@@ -30,7 +34,9 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         )
     if options.calibration:
         raise ValueError("--calibration is for ONNX files")
-    description, _, stitch_file, metadata = paths = [Path(f"{stem}{each}") for each in suffixes]
+    paths = [Path(f"{stem}{each}") for each in suffixes]
+    description, _, stitch_file, metadata, frame_file, weights_file = paths
+    fused = type(model) is ENet
     prepare(*paths)
     (height, width), scaling = source.size, dataclasses.asdict(model.preprocessing)
     if source.stitching is None:  # A lookup table that only copies and normalises.
@@ -41,14 +47,23 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     margin = wrap_margin(width) if wrap else 0
     x = TensorSpec("input", (1, 3, height, width + 2 * margin), torch.float32)
     labels = model.as_labels(torch.arange(model.classes.output_count)).tolist()
-    with atomic_write(stitch_file) as new_stitch_file, atomic_write(metadata) as new_metadata:
-        export.write_stitch_file(stitcher, labels, new_stitch_file, margin=margin)
+    with contextlib.ExitStack() as pending:  # No file appears before all are checked.
+
+        def new(path: Path) -> Path:
+            return pending.enter_context(atomic_write(path))
+
+        export.write_stitch_file(stitcher, labels, new(stitch_file), margin=margin)
+        saved_frame.write(model, source, wrap, new(frame_file))
         own = json.loads(Logits(model, wrap=wrap).export_metadata()[METADATA_KEY])
         content = {"producer": graphs.PRODUCER, **own, "cameras": list(source.frame_sizes)}
-        new_metadata.write_text(json.dumps(content, indent=1))
+        new(metadata).write_text(json.dumps(content, indent=1))
+        if fused:
+            fused_agreement = enet_file.write(model, new(weights_file))
         agreement = export.to_caffe(
             model, (x.noise(torch.Generator().manual_seed(0)),), description
         )
+    if not fused:  # An earlier export's would not suit the new .stitch file.
+        paths.pop().unlink(missing_ok=True)
     yield f"Wrote {', '.join(map(str, paths))}, for drive-px2.\n  {x}"
     reader = (
         "OpenCV's Caffe reader"
@@ -58,3 +73,7 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     yield f"{reader} against PyTorch:\n  {agreement}"
     line = builder.trtexec_line(description, targets.named("drive-px2"), "float32")
     yield f"On the board, this builds and times the engine:\n  {line}"
+    if fused:
+        yield f"The .enet file's layers against PyTorch:\n  {fused_agreement}"
+        line = shlex.join(["pano_bench", stitch_file.name, weights_file.name, frame_file.name])
+        yield f"On the board, this checks and times our fused kernels, without TensorRT:\n  {line}"
