@@ -99,7 +99,8 @@ struct IExecutionContext {
   void destroy() { delete this; }
 #else
   bool setTensorAddress(const char* name, void* address) {
-    return net.tensors[net.index_of(name)].address = address;
+    net.tensors[net.index_of(name)].address = address;
+    return address != nullptr;
   }
   bool enqueueV3(cudaStream_t) { return net.run(); }
 #endif
