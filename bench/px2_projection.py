@@ -38,7 +38,7 @@ def counting_library(folder):
     hooks = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
     return runtime_builds.on_shim(
         folder,
-        ["-O3"],
+        ["-O2"],
         kernel_flags=hooks,
         host_sources=[sanitized.SHIM / "traffic.cpp"],
         link_flags=["-Wl,--wrap=malloc,--wrap=free"],
@@ -111,7 +111,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--instructions", action="store_true", help="count those for sm_61 instead")
     if parser.parse_args().instructions:
-        nvcc = os.environ.get("PANO_TEST_NVCC_12") or sys.exit("set PANO_TEST_NVCC_12 to an nvcc 12")
+        nvcc = os.environ.get("PANO_TEST_NVCC_12") or sys.exit(
+            "set PANO_TEST_NVCC_12 to an nvcc 12"
+        )
         print(markdown(*instructions(nvcc)))
         return 0
     with tempfile.TemporaryDirectory() as folder:

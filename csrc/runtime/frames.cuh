@@ -58,8 +58,9 @@ __global__ void __launch_bounds__(cuda::kThreads) stitch_nv12_kernel(Nv12Stitch 
     float luma[4] = {}, cb = 0, cr = 0, rgb[3];
     box.weight = 1;
     if (!cuda::BoxWords<Pixels>::add(box, frame.image, 1, 1, luma)) {
-      box.for_each_pixel(frame.image, s.lut.wrap, 1,
-                         [&](int y, int x, float share) { luma[0] += share * frame.value(0, y, x); });
+      box.for_each_pixel(frame.image, s.lut.wrap, 1, [&](int y, int x, float share) {
+        luma[0] += share * frame.value(0, y, x);
+      });
     }
     // The same area, in a plane of half the size.
     box.x = box.x / 2 - 0.25f, box.y = box.y / 2 - 0.25f, box.width /= 2, box.height /= 2;

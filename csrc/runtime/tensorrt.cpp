@@ -124,8 +124,9 @@ class Engine : public TensorRt {
       const char* name = engine_->getIOTensorName(i);
       if (engine_->getTensorFormat(name) != nvinfer1::TensorFormat::kLINEAR)
         refuse(std::string(name) + " is not dense; build the engine with the default I/O formats");
-      bindings.push_back({name, engine_->getTensorIOMode(name) == nvinfer1::TensorIOMode::kINPUT,
-                          type_of(engine_->getTensorDataType(name), engine_->getTensorShape(name))});
+      bindings.push_back(
+          {name, engine_->getTensorIOMode(name) == nvinfer1::TensorIOMode::kINPUT,
+           type_of(engine_->getTensorDataType(name), engine_->getTensorShape(name))});
     }
   }
 #endif

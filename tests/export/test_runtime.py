@@ -156,7 +156,9 @@ def test_plugins_load_before_the_engine(open_runtime, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"libplugins\.so: the plugin library does not load"):
         open_runtime(kind="plugins", plugins=plugins)
     source = b'#include <stdlib.h>\nint registered = setenv("STAND_IN_PLUGINS", "1", 1);'
-    subprocess.run(["g++", "-shared", "-fPIC", "-xc++", "-", "-o", plugins], input=source, check=True)
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", plugins], input=source, check=True
+    )
     assert open_runtime(kind="plugins", plugins=plugins).size_hw == (19, 70)
 
 

@@ -124,7 +124,9 @@ struct ICudaEngine {
   TensorIOMode getTensorIOMode(const char* name) const {
     return net.tensors[net.index_of(name)].is_input ? TensorIOMode::kINPUT : TensorIOMode::kOUTPUT;
   }
-  DataType getTensorDataType(const char* name) const { return net.tensors[net.index_of(name)].type; }
+  DataType getTensorDataType(const char* name) const {
+    return net.tensors[net.index_of(name)].type;
+  }
   Dims getTensorShape(const char* name) const {
     const Dims shape = net.tensors[net.index_of(name)].shape;
     return {shape.nbDims + 1, {1, shape.d[0], shape.d[1], shape.d[2]}};
@@ -137,33 +139,33 @@ struct IRuntime {
 
 #if NV_TENSORRT_MAJOR == 4
   void destroy() { delete this; }
-  ICudaEngine* deserializeCudaEngine(const void* plan, size_t bytes, IPluginFactory*) {
+  ICudaEngine* deserializeCudaEngine(const void* plan, size_t bytes, IPluginFactory*){
 #else
   ICudaEngine* deserializeCudaEngine(const void* plan, size_t bytes) {
 #endif
-    std::istringstream text(std::string(static_cast<const char*>(plan), bytes));
-    std::string kind;
-    int count = 0;
-    text >> kind >> count;
-    // A stand-in plugin library sets this as it loads.
-    if (kind == "plugins" ? !std::getenv("STAND_IN_PLUGINS") : kind != "plain") {
-      logger.log(ILogger::Severity::kERROR, kind == "plugins" ? "no such plugin" : "bad magic tag");
-      return nullptr;
-    }
-    StandIn net;
-    net.tensors.resize(count);
-    for (StandInTensor& each : net.tensors) {
-      int type = 0;
-      text >> each.name >> each.is_input >> type >> each.shape.nbDims;
-      each.type = DataType(type);
-      size_t size = each.type == DataType::kUINT8 ? 1 : 4;
-      for (int i = 0; i < each.shape.nbDims && text >> each.shape.d[i]; ++i) size *= each.shape.d[i];
-      each.bytes.resize(size);
-    }
-    net.weights.assign(std::istream_iterator<float>(text), std::istream_iterator<float>());
-    return new ICudaEngine{net};
+      std::istringstream text(std::string(static_cast<const char*>(plan), bytes));
+  std::string kind;
+  int count = 0;
+  text >> kind >> count;
+  // A stand-in plugin library sets this as it loads.
+  if (kind == "plugins" ? !std::getenv("STAND_IN_PLUGINS") : kind != "plain") {
+    logger.log(ILogger::Severity::kERROR, kind == "plugins" ? "no such plugin" : "bad magic tag");
+    return nullptr;
   }
-};
+  StandIn net;
+  net.tensors.resize(count);
+  for (StandInTensor& each : net.tensors) {
+    int type = 0;
+    text >> each.name >> each.is_input >> type >> each.shape.nbDims;
+    each.type = DataType(type);
+    size_t size = each.type == DataType::kUINT8 ? 1 : 4;
+    for (int i = 0; i < each.shape.nbDims && text >> each.shape.d[i]; ++i) size *= each.shape.d[i];
+    each.bytes.resize(size);
+  }
+  net.weights.assign(std::istream_iterator<float>(text), std::istream_iterator<float>());
+  return new ICudaEngine{net};
+}
+};  // namespace nvinfer1
 
 inline IRuntime* createInferRuntime(ILogger& logger) { return new IRuntime{logger}; }
 

@@ -16,10 +16,10 @@ struct Sector {
 
 struct Totals {
   long long launches;
-  long long written;         // once for each block that writes it
-  long long feature_maps;    // read, once for each block: halos count, and no cache helps
-  long long constants;       // what no kernel wrote, once for each launch: weights, tables, frames
-  long long constants_again; // by that launch's other blocks
+  long long written;          // once for each block that writes it
+  long long feature_maps;     // read, once for each block: halos count, and no cache helps
+  long long constants;        // what no kernel wrote, once for each launch: weights, tables, frames
+  long long constants_again;  // by that launch's other blocks
 } totals;
 
 alignas(kAlignment) char arena[kArenaBytes];
@@ -48,7 +48,7 @@ inline void touch(uintptr_t address, size_t bytes, bool writes) {
 
 }  // namespace
 
-#define HOOKS(bytes)                                                              \
+#define HOOKS(bytes)                                                                     \
   void __asan_load##bytes##_noabort(uintptr_t address) { touch(address, bytes, false); } \
   void __asan_store##bytes##_noabort(uintptr_t address) { touch(address, bytes, true); }
 

@@ -55,6 +55,8 @@ def on_shim(folder, flags, tensorrt=None, kernel_flags=(), host_sources=(), link
 
 
 def on_gpu(folder, nvcc, tensorrt):
-    compiler = build_native.nvcc_command(nvcc, ["sm_{}{}".format(*torch.cuda.get_device_capability())])
+    compiler = build_native.nvcc_command(
+        nvcc, ["sm_{}{}".format(*torch.cuda.get_device_capability())]
+    )
     linker = [nvcc, "-Wno-deprecated-gpu-targets"]
     return Build(folder, [*compiler, *_stand_in_tensorrt(folder, tensorrt)], linker)

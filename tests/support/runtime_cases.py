@@ -6,7 +6,6 @@ import os
 import pytest
 import torch
 
-
 import build_native
 from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
 from support import runtime_builds, sanitized

@@ -17,18 +17,20 @@ class Convolution {
 
   static PANO_INLINE Fragment<Groups, M> run(const Layer& layer, const Tile<M>& tile,
                                              const Quad*& weights) {
-    __shared__ Quad patch[kPatchRows][kPatchColumns], filter[kFilterQuads];
+    __shared__ Quad patch[kPatchQuads], filter[kFilterQuads];
     const int filter_quads = layer.kernel_height * layer.kernel_width * 4 * Groups;
-    Prefetcher prefetcher(layer, tile, filter_quads);
+    Prefetcher prefetcher(layer, tile);
     Fragment<Groups, M> result;
-    prefetcher.fetch(layer, 0, weights);
+    prefetcher.fetch(layer.input, weights, filter_quads);
 #pragma unroll 1
     for (int group = 0; group < Groups; ++group) {
       __syncthreads();
-      prefetcher.commit(tile, patch, filter);
+      prefetcher.commit(patch, filter);
       __syncthreads();
       weights += filter_quads;
-      if (group + 1 < Groups) prefetcher.fetch(layer, group + 1, weights);
+      if (group + 1 < Groups)
+        prefetcher.fetch(layer.input + (group + 1) * layer.height * layer.width, weights,
+                         filter_quads);
       if (tile.warp_computes()) add_taps(layer, tile, patch, filter, result);
     }
     result.activate(weights);
@@ -38,83 +40,75 @@ class Convolution {
 
   static PANO_INLINE Quad skip(const Layer& layer, const Tile<M>& tile, int group, int m) {
     return load(layer.skip + tile.index(layer, group, m),
-                tile.owns(layer, m) && group < layer.skip_groups);
+                tile.owns(m) && group < layer.skip_groups);
   }
 
  private:
-  // Only the blocks with 32 inner channels are dilated, by up to 16.
-  static const int kPatchColumns = kTileColumns + (Groups == 8 ? 32 : 2);
-  static const int kPatchRows = Tile<M>::kRows + 4, kFilterQuads = 9 * 4 * Groups;
+  // Only the blocks with 32 inner channels are asymmetric, or dilated by up to 16.
+  static const bool kContext = Groups == 8;
+  static const int kPatchColumns = kTileColumns + (kContext ? 32 : 2);
+  static const int kPatchQuads = (Tile<M>::kRows + (kContext ? 4 : 2)) * kPatchColumns;
+  static const int kFilterQuads = 9 * 4 * Groups;
 
   class Prefetcher {
    public:
-    PANO_INLINE Prefetcher(const Layer& layer, const Tile<M>& tile, int filter_quads)
-        : filter_quads_(filter_quads) {
-      const int reach = layer.kernel_width / 2 * layer.dilation;
+    PANO_INLINE Prefetcher(const Layer& layer, const Tile<M>& tile) {
+      const int dilation = kContext ? layer.dilation : 1, reach = layer.kernel_width / 2 * dilation;
       const int end =
           min(min(tile.left + kTileColumns, layer.width - layer.trim) + reach, layer.width);
-      x_ = tile.x - reach;
 #pragma unroll
-      for (int j = 0; j < 2; ++j) inside_[j] = unsigned(x_ + j * kTileColumns) < unsigned(end);
-#pragma unroll
-      for (int i = 0; i <= M; ++i) {
-        const int row = tile.warp + i * kWarps;
-        y_[i] = row < Tile<M>::kRows + layer.kernel_height - 1
-                    ? row_at(tile.top + row - layer.kernel_height / 2, layer.height, layer.dilation)
-                    : -1;
+      for (int i = 0; i < kPatchLoads; ++i) {
+        const int row = slot(i) / kPatchColumns, x = tile.left - reach + slot(i) % kPatchColumns;
+        const int y = row_at(tile.top + row - layer.kernel_height / 2, layer.height, dilation);
+        const bool needed = row < Tile<M>::kRows + layer.kernel_height - 1;
+        offsets_[i] = needed && y >= 0 && x >= 0 && x < end ? y * layer.width + x : -1;
       }
     }
 
-    PANO_INLINE void fetch(const Layer& layer, int group, const Quad* weights) {
+    PANO_INLINE void fetch(const Quad* group, const Quad* weights, int filter_quads) {
 #pragma unroll
-      for (int i = 0; i <= M; ++i) {
-        const Quad* row = layer.input + ((group * layer.height + y_[i]) * layer.width + x_);
+      for (int i = 0; i < kPatchLoads; ++i)
+        pixels_[i] = load(group + offsets_[i], offsets_[i] >= 0);
 #pragma unroll
-        for (int j = 0; j < 2; ++j)
-          pixels_[i][j] = load(row + j * kTileColumns, y_[i] >= 0 && inside_[j]);
-      }
-#pragma unroll
-      for (int i = 0; i < kFilterLoads; ++i) {
-        const int index = threadIdx.x + i * kBlockThreads;
-        filter_[i] = load(weights + index, index < filter_quads_);
-      }
+      for (int i = 0; i < kFilterLoads; ++i)
+        filter_[i] = load(weights + slot(i), slot(i) < filter_quads);
     }
 
-    PANO_INLINE void commit(const Tile<M>& tile, Quad (*patch)[kPatchColumns], Quad* filter) const {
+    PANO_INLINE void commit(Quad* patch, Quad* filter) const {
 #pragma unroll
-      for (int i = 0; i <= M; ++i) {
-        Quad* row = patch[tile.warp + i * kWarps];
-        row[tile.lane] = pixels_[i][0];
-        if (tile.lane + kTileColumns < kPatchColumns) row[tile.lane + kTileColumns] = pixels_[i][1];
+      for (int i = 0; i < kPatchLoads; ++i) {
+        if (slot(i) < kPatchQuads) patch[slot(i)] = pixels_[i];
       }
 #pragma unroll
       for (int i = 0; i < kFilterLoads; ++i) {
-        const int index = threadIdx.x + i * kBlockThreads;
-        if (index < kFilterQuads) filter[index] = filter_[i];
+        if (slot(i) < kFilterQuads) filter[slot(i)] = filter_[i];
       }
     }
 
    private:
+    static const int kPatchLoads = (kPatchQuads + kBlockThreads - 1) / kBlockThreads;
     static const int kFilterLoads = (kFilterQuads + kBlockThreads - 1) / kBlockThreads;
-    int filter_quads_, x_, y_[M + 1];
-    bool inside_[2];
-    Quad pixels_[M + 1][2], filter_[kFilterLoads];
+    static PANO_INLINE int slot(int load) { return threadIdx.x + load * kBlockThreads; }
+
+    int offsets_[kPatchLoads];  // -1 for padding
+    Quad pixels_[kPatchLoads], filter_[kFilterLoads];
   };
 
-  static PANO_INLINE void add_taps(const Layer& layer, const Tile<M>& tile,
-                                   const Quad (*patch)[kPatchColumns], const Quad* filter,
-                                   Fragment<Groups, M>& result) {
+  static PANO_INLINE void add_taps(const Layer& layer, const Tile<M>& tile, const Quad* patch,
+                                   const Quad* filter, Fragment<Groups, M>& result) {
+    const Quad* row = patch + tile.warp * M * kPatchColumns + tile.lane;
 #pragma unroll 1
-    for (int ky = 0; ky < layer.kernel_height; ++ky) {
+    for (int ky = 0; ky < layer.kernel_height; ++ky, row += kPatchColumns) {
       // Past the feature map's edge, the patch's next row belongs to another remainder.
       const int step = (ky - layer.kernel_height / 2) * layer.dilation;
+      const Quad* tap = row;
 #pragma unroll 1
-      for (int kx = 0; kx < layer.kernel_width; ++kx, filter += 4 * Groups) {
+      for (int kx = 0; kx < layer.kernel_width; ++kx, tap += layer.dilation, filter += 4 * Groups) {
         Quad taps[M] = {};
 #pragma unroll
         for (int m = 0; m < M; ++m) {
-          if (Groups != 8 || unsigned(tile.y[m] + step) < unsigned(layer.height))
-            taps[m] = patch[tile.warp * M + m + ky][tile.lane + kx * layer.dilation];
+          if (!kContext || unsigned(tile.y[m] + step) < unsigned(layer.height))
+            taps[m] = tap[m * kPatchColumns];
         }
         result.add_product(taps, filter);
       }
@@ -139,7 +133,7 @@ struct TransposedConvolution {
 #pragma unroll
       for (int m = 0; m < M; ++m) {
         const Quad* pixel = layer.input + tile.half_index(layer, group, tile.y[m & ~1]);
-        result.add_product(m, load(pixel, tile.owns(layer, m & ~1)),
+        result.add_product(m, load(pixel, tile.owns(m & ~1)),
                            filter + (group * 4 + m % 2 * 2 + tile.x % 2) * kTapQuads);
       }
     }
@@ -151,7 +145,7 @@ struct TransposedConvolution {
   // Max unpooling.
   static PANO_INLINE Quad skip(const Layer& layer, const Tile<M>& tile, int group, int m) {
     const int index = tile.half_index(layer, group, tile.y[m & ~1]);
-    const bool owned = tile.owns(layer, m & ~1);
+    const bool owned = tile.owns(m & ~1);
     const int places = cuda::load_pack<1>(layer.indices + index, owned).lane[0];
     Quad value = load(layer.skip + index, owned);
 #pragma unroll

@@ -8,18 +8,16 @@
 #include "runtime/enet/convolutions.cuh"
 #include "runtime/enet/projections.cuh"
 
-// Three blocks a multiprocessor leave a thread 168 registers.
-#define PANO_ENET_KERNEL __global__ void __launch_bounds__(kBlockThreads, 3)
-
 namespace pano {
 namespace runtime {
 namespace enet {
 
+const int kBlocks = 3;  // on a multiprocessor, which leaves a thread 168 registers
 const int kStemGroups = 4, kStemPixels = 4, kClassifierPixels = 2;
 
 // The initial block: a 3×3 convolution to 13 channels beside 3×3 max pooling, with a stride of 2.
 template <class Next>
-PANO_ENET_KERNEL stem_kernel(Layer layer) {
+__global__ void __launch_bounds__(kBlockThreads, kBlocks) stem_kernel(Layer layer) {
   const int M = kStemPixels, kRows = 2 * Tile<M>::kRows + 1, kColumns = 2 * kTileColumns + 1;
   const int kFilterQuads = 27 * kStemGroups, kNextQuads = Next::kTaps * 4 * Next::kGroups;
   const int kNextStart = kFilterQuads + 1 + 2 * kStemGroups;
@@ -75,7 +73,8 @@ PANO_ENET_KERNEL stem_kernel(Layer layer) {
 // The inner convolution; then for each group of output channels the expansion, the skip connection
 // and a share of the next block's projection.
 template <class Inner, class Next>
-PANO_ENET_KERNEL bottleneck_kernel(Layer layer) {
+__global__ void __launch_bounds__(kBlockThreads, Next::kGroups > 8 ? 2 : kBlocks)
+    bottleneck_kernel(Layer layer) {
   const int M = Inner::kPixels, kExpansionQuads = 4 * Inner::kGroups, kStagedGroups = 4;
   const int kGroupQuads = kExpansionQuads + 3 + Next::kTaps * 4 * Next::kGroups;
   __shared__ Quad staged[2][kStagedGroups * kGroupQuads];
@@ -96,15 +95,18 @@ PANO_ENET_KERNEL bottleneck_kernel(Layer layer) {
       Quad skip[M];  // The expansion hides these loads.
 #pragma unroll
       for (int m = 0; m < M; ++m) skip[m] = Inner::skip(layer, tile, group, m);
+      const Quad* parameters = own + kExpansionQuads;
+      const Quad bias = parameters[0], slope = parameters[1], last_slope = parameters[2];
       Fragment<1, M> output;
 #pragma unroll
+      for (int m = 0; m < M; ++m) output.at[0][m] = bias;
+#pragma unroll
       for (int g = 0; g < Inner::kGroups; ++g) output.add_product(inner.at[g], own + 4 * g);
-      const Quad* parameters = own + kExpansionQuads;
-      output.activate(0, parameters[0], parameters[1]);
 #pragma unroll
       for (int m = 0; m < M; ++m) {
+        output.at[0][m] = prelu(output.at[0][m], slope);
         output.add_scaled(0, m, 1, skip[m]);
-        output.at[0][m] = prelu(output.at[0][m], parameters[2]);
+        output.at[0][m] = prelu(output.at[0][m], last_slope);
       }
       next.add(layer, tile, group, output.at[0], parameters + 3);
     }
@@ -115,7 +117,7 @@ PANO_ENET_KERNEL bottleneck_kernel(Layer layer) {
 // The 5×1 half of an asymmetric convolution, from one narrow feature map to another. Inside the
 // bottleneck's launch, it would be computed again for the halo of the 1×5 half.
 template <class Inner>
-PANO_ENET_KERNEL convolution_kernel(Layer layer) {
+__global__ void __launch_bounds__(kBlockThreads, kBlocks) convolution_kernel(Layer layer) {
   const Tile<Inner::kPixels> tile(layer);
   const Quad* weights = layer.weights;
   store(layer, tile, layer.projected, Inner::run(layer, tile, weights));
@@ -124,7 +126,7 @@ PANO_ENET_KERNEL convolution_kernel(Layer layer) {
 // A transposed 3×3 convolution with a stride of 2, and the argmax; logits are never stored. An
 // input pixel owns 2×2 outputs, and reads its neighbours to the right and below.
 template <int M>
-PANO_ENET_KERNEL classifier_kernel(Layer layer) {
+__global__ void __launch_bounds__(kBlockThreads, kBlocks) classifier_kernel(Layer layer) {
   const int kRows = Tile<M>::kRows + 1, kColumns = kTileColumns + 1;
   const int kClassQuads = 9 * kStemGroups, kStagedClasses = 20;
   __shared__ Quad patch[kStemGroups][kRows][kColumns], filters[kStagedClasses * kClassQuads];
@@ -173,7 +175,7 @@ PANO_ENET_KERNEL classifier_kernel(Layer layer) {
   }
 #pragma unroll
   for (int i = 0; i < 4 * M; ++i) {
-    if (tile.owns(layer, i / 4))
+    if (tile.owns(i / 4))
       layer.labels.store(2 * tile.y[i / 4] + i / 2 % 2, 2 * tile.x + i % 2, argmax[i]);
   }
 }

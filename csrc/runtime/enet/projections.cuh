@@ -87,7 +87,7 @@ struct PooledProjection {
 
   // -1 outside the feature map.
   static PANO_INLINE int window_index(const Layer& layer, const Tile<4>& tile, int group) {
-    const bool odd = tile.lane % 2, owned = odd ? tile.owns(layer, 2) : tile.owns(layer, 0);
+    const bool odd = tile.lane % 2, owned = odd ? tile.owns(2) : tile.owns(0);
     return owned ? tile.half_index(layer, group, odd ? tile.y[2] : tile.y[0]) : -1;
   }
 };

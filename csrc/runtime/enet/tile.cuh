@@ -53,6 +53,7 @@ template <int M>
 struct Tile {
   static const int kRows = kWarps * M;
   int lane, warp, top, left, x, y[M];
+  int offset[M];  // in a group of channels; -1 for a pixel that is not computed
 
   PANO_INLINE explicit Tile(const Layer& layer)
       : lane(threadIdx.x % kTileColumns),
@@ -61,18 +62,19 @@ struct Tile {
         left(layer.trim + blockIdx.x % layer.tiles_across * kTileColumns),
         x(left + lane) {
 #pragma unroll
-    for (int m = 0; m < M; ++m) y[m] = row_at(top + warp * M + m, layer.height, layer.dilation);
+    for (int m = 0; m < M; ++m) {
+      y[m] = row_at(top + warp * M + m, layer.height, layer.dilation);
+      offset[m] = y[m] >= 0 && x < layer.width - layer.trim ? y[m] * layer.width + x : -1;
+    }
   }
 
   // A warp below the feature map only helps to fill shared memory.
   PANO_INLINE bool warp_computes() const { return y[0] >= 0; }
 
-  PANO_INLINE bool owns(const Layer& layer, int m) const {
-    return y[m] >= 0 && x < layer.width - layer.trim;
-  }
+  PANO_INLINE bool owns(int m) const { return offset[m] >= 0; }
 
   PANO_INLINE int index(const Layer& layer, int group, int m) const {
-    return (group * layer.height + y[m]) * layer.width + x;
+    return group * (layer.height * layer.width) + offset[m];
   }
 
   // In a feature map of half the size.
@@ -86,9 +88,11 @@ PANO_INLINE void copy_to_shared(Quad* target, const Quad* source, int count) {
   for (int i = threadIdx.x; i < count; i += kBlockThreads) target[i] = load(source + i);
 }
 
-PANO_INLINE Quad prelu(Quad value, const Quad& slope) {
+PANO_INLINE Quad prelu(Quad value, const Quad slope) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) value.lane[i] *= value.lane[i] < 0 ? slope.lane[i] : 1.0f;
+  for (int i = 0; i < 4; ++i) {
+    if (value.lane[i] < 0) value.lane[i] *= slope.lane[i];
+  }
   return value;
 }
 
@@ -123,19 +127,17 @@ struct Fragment {
     for (int i = 0; i < 4; ++i) at[g][m].lane[i] += scale * row.lane[i];
   }
 
-  PANO_INLINE void activate(int g, const Quad& bias, const Quad& slope) {
-#pragma unroll
-    for (int m = 0; m < M; ++m) {
-      add_scaled(g, m, 1, bias);
-      at[g][m] = prelu(at[g][m], slope);
-    }
-  }
-
   // From the biases and then the slopes, in global memory.
   PANO_INLINE void activate(const Quad* parameters) {
 #pragma unroll
-    for (int g = 0; g < Groups; ++g)
-      activate(g, load(parameters + g), load(parameters + Groups + g));
+    for (int g = 0; g < Groups; ++g) {
+      const Quad bias = load(parameters + g), slope = load(parameters + Groups + g);
+#pragma unroll
+      for (int m = 0; m < M; ++m) {
+        add_scaled(g, m, 1, bias);
+        at[g][m] = prelu(at[g][m], slope);
+      }
+    }
   }
 };
 
@@ -144,7 +146,7 @@ PANO_INLINE void store_group(const Layer& layer, const Tile<M>& tile, Quad* targ
                              const Quad (&values)[M]) {
 #pragma unroll
   for (int m = 0; m < M; ++m) {
-    if (tile.owns(layer, m)) target[tile.index(layer, group, m)] = values[m];
+    if (tile.owns(m)) target[tile.index(layer, group, m)] = values[m];
   }
 }
 

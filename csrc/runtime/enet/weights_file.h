@@ -1,4 +1,5 @@
-// Reads and checks what pano_models/pipeline/export/enet_file.py writes, on a little-endian machine.
+// Reads and checks what pano_models/pipeline/export/enet_file.py writes, on a little-endian
+// machine.
 #pragma once
 
 #include "c_api/stored.h"
