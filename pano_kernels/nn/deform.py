@@ -101,6 +101,7 @@ def _suits_the_fused_op(x: object, weights: Iterable[Tensor]) -> bool:
     """Whether its kernel would run, where nothing needs to see the layer's steps.
 
     A GPU's runs only in an optimized module, which checks it there and keeps its packed weights.
+    Export's passes, too, take the layer whole.
     """
     return (
         not torch.compiler.is_dynamo_compiling()
@@ -109,7 +110,8 @@ def _suits_the_fused_op(x: object, weights: Iterable[Tensor]) -> bool:
             backends.is_tracing()
             or (type(x) is Tensor and not torch._C._len_torch_dispatch_stack())
         )
-        and not (torch.is_grad_enabled() or backends.is_lowering())
+        and not torch.is_grad_enabled()
+        and (backends.is_tracing() or not backends.is_lowering())
         and (x.is_cpu or backends.is_tracing())
         and all((each.device, each.dtype) == (x.device, x.dtype) for each in weights)
         and x.dim() == 4

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops._core import tensors
+from pano_kernels.ops._core import backends, tensors
 
 NORM_EPS = 1e-12
 
@@ -28,9 +28,11 @@ def position_attention(
     query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float
 ) -> Tensor:
     with tensors.without_autocast(query):
-        return _as_feature_map(
-            as_tokens(value, heads) @ position_weights(query, key, heads, scale).mT, query
-        )
+        if backends.is_lowering():  # With keys as rows, nothing but the keys is transposed.
+            weights = ((as_tokens(key, heads) * scale).mT @ as_tokens(query, heads)).softmax(-2)
+        else:
+            weights = position_weights(query, key, heads, scale).mT
+        return _as_feature_map(as_tokens(value, heads) @ weights, query)
 
 
 def channel_attention(x: Tensor) -> Tensor:

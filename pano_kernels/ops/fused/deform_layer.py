@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pano_kernels.ops._core import native, tensors
+from pano_kernels.ops._core import backends, native, tensors
 from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.deform import cpu_backend, deform_conv2d, deform_mlp
 from pano_kernels.ops.deform.geometry import MAX_SIDE
-from pano_kernels.ops.fused import packing
+from pano_kernels.ops.fused import deform_lowering, packing
 from pano_kernels.ops.fused.definition import (
     FusedOp,
     Shape,
@@ -91,8 +91,17 @@ class DeformLayer(WithEpilogue):
                 F.conv2d(source, self.depthwise, None, 1, padding, 1, x.shape[1]),
                 (0, 0),
             )
+        limit, weights = offset_limit(x, is_mlp), (self.weight, self.bias)
+        if backends.is_lowering() and not (is_mlp and self.predictor_bias is not None):
+            sampler = deform_lowering.Sampler(x.shape[2], x.shape[3], limit, self.wrap)
+            if is_mlp:
+                return deform_lowering.dmlp(sampler, x, source, self.predictor, *weights)
+            predictor = self.predictor, self.predictor_bias
+            return deform_lowering.dpe(
+                sampler, x, source, padding, self.stride, *predictor, *weights
+            )
         predicted = F.conv2d(source, self.predictor, self.predictor_bias, self.stride, padding)
-        offset, mask = offset_and_mask(predicted, offset_limit(x, is_mlp))
+        offset, mask = offset_and_mask(predicted, limit)
         if is_mlp:
             return deform_mlp(x, offset, self.weight, self.bias, mask, wrap=self.wrap)
         return deform_conv2d(

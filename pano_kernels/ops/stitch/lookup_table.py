@@ -19,6 +19,12 @@ def as_image(runs: Tensor, size: Sequence[int]) -> Tensor:
     return runs.flatten(-2)[..., : size[0] * size[1]].unflatten(-1, size)
 
 
+def reach_of(samples: Tensor) -> list[int]:
+    """The most rows and columns under any of their boxes."""
+    width, height = samples[:, 3:].amax((0, 2)).tolist() if samples.shape[1] > 3 else (1, 1)
+    return [math.ceil(height) + 1, math.ceil(width) + 1]
+
+
 class LookupTable(NamedTuple):
     """The output is cut into runs of 32 pixels, and a run has an entry for each camera it reads.
 
@@ -76,7 +82,7 @@ class LookupTable(NamedTuple):
             torch.cat(cameras)[order].int(),
             native.in_large_pages(samples[:, : 3 if width == height == 1 else 5]),
             size,
-            [math.ceil(height) + 1, math.ceil(width) + 1],
+            reach_of(samples),
             len(runs),
             wrap,
         )

@@ -15,6 +15,7 @@ from pano_kernels.ops.stitch import reference
 from pano_kernels.ops.stitch.lookup_table import RUN, LookupTable
 
 _NEGLIGIBLE = 1e-6  # of a box; what rounding leaves past its edge
+_MOST_PADDING = 0.1  # of a camera's samples; what may be added to save a group
 
 
 def _bilinear_taps(centre: Tensor, size: Tensor, reach: int) -> tuple[Tensor, Tensor]:
@@ -22,6 +23,24 @@ def _bilinear_taps(centre: Tensor, size: Tensor, reach: int) -> tuple[Tensor, Te
     pixels, parts = map(torch.stack, zip(*reference.box_taps(centre, size, reach + reach % 2)))
     weights = parts[0::2] + parts[1::2]
     return pixels[0::2] + parts[1::2] / weights.clamp(min=1e-30), weights
+
+
+def _merged(keys: Tensor) -> Tensor:
+    """Each entry's camera, rows and columns, where small groups have joined larger boxes.
+
+    Every group is a pass over its frame, and three launches.
+    """
+    distinct, group_of_entry, sizes = keys.unique(dim=0, return_inverse=True, return_counts=True)
+    areas = distinct[:, 1:].prod(1)
+    for group in areas.argsort().tolist():
+        of_camera = distinct[:, 0] == distinct[group, 0]
+        hosts = of_camera & (distinct >= distinct[group]).all(1) & (areas > areas[group])
+        padding = (sizes[group] * (areas - areas[group])).masked_fill(~hosts, 2**62)
+        if padding.min() <= _MOST_PADDING * (sizes * areas)[of_camera].sum():
+            host = padding.argmin()
+            group_of_entry[group_of_entry == group] = host
+            sizes[host], sizes[group] = sizes[host] + sizes[group], 0
+    return distinct[group_of_entry]
 
 
 class _Group(nn.Module):
@@ -53,7 +72,7 @@ class Taps(nn.Module):
             parts = (part for _, part in reference.box_taps(centre, size, reach))
             used = torch.stack([(part > _NEGLIGIBLE).any(1) for part in parts])
             keys.append((used * torch.arange(reach)[:, None]).amax(0) // 2 * 2 + 2)
-        distinct, group_of_entry = torch.stack(keys, 1).unique(dim=0, return_inverse=True)
+        distinct, group_of_entry = _merged(torch.stack(keys, 1)).unique(dim=0, return_inverse=True)
 
         self.groups = []
         for index, (camera, rows_needed, columns_needed) in enumerate(distinct.tolist()):
