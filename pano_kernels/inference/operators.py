@@ -60,6 +60,11 @@ def name_of(target: Any) -> str:
     return target.__name__
 
 
+def is_op(value: Any, *names: str) -> bool:
+    """Whether it is a node that calls one of our ops of these names."""
+    return isinstance(target := getattr(value, "target", None), Op) and target.name in names
+
+
 def item(input: Any, index: int) -> Any:
     """One of an operator's several results."""
     return input[index]

@@ -1,6 +1,6 @@
-"""The algebraic passes alone, as a module for an exporter to trace."""
+"""A graph after some passes, as a module for an exporter to trace."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,14 +44,16 @@ class _Simplified(nn.Module):
         return [values[x] if isinstance(x, Node) else x for x in self._graph.outputs]
 
 
-def simplified(module: nn.Module, inputs: Sequence[Tensor], int8: bool) -> nn.Module | None:
-    """For these shapes only, with its results in a list. None if it would not export as well."""
+def simplified(
+    module: nn.Module, inputs: Sequence[Tensor], int8: bool,
+    rewrite: Callable[[Graph], None] = passes.simplify,
+) -> nn.Module:  # fmt: skip
+    """For these shapes only, with its results in a list. A Refusal if it would not export."""
     constants, options = Constants(), Options(int8=int8, for_export=True, gpu_kernels=False)
     call: Any = tuple(map(Placeholder.of, inputs)), {}
     for each in tensors_of(module):
         constants.own(each)
-    try:
-        graph = isolated(lambda: Plan(module, call, constants, options, passes.simplify)).graph
-    except Refusal:
-        return None
-    return None if any(node.target is restrided for node in graph.nodes) else _Simplified(graph)
+    graph = isolated(lambda: Plan(module, call, constants, options, rewrite)).graph
+    if any(node.target is restrided for node in graph.nodes):
+        raise Refusal("it writes through a view, or calls an operator that depends on strides")
+    return _Simplified(graph)

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,11 @@ import numpy.typing as npt
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 PRODUCER = "pano-kernels"
 GEMM_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def read(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -46,6 +48,34 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
+def dims(value: ir.Value) -> tuple[int, ...]:
+    """Of a static shape."""
+    assert value.shape is not None
+    return value.shape.numpy()
+
+
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def transposed_from(value: ir.Value, order: Sequence[int]) -> ir.Value | None:
+    """The input of the Transpose that gives it, if that has this order."""
+    node = value.producer()
+    if node is None or node.op_type != "Transpose":
+        return None
+    return operand(node, 0) if tuple(attribute(node, "perm", ())) == tuple(order) else None
+
+
+def prune(model: ir.Model) -> None:
+    """Sorts the nodes, and removes those that no output needs."""
+    needed = ancestors(model.graph.outputs)
+    model.graph.remove([node for node in model.graph if node not in needed], safe=True)
+    model.graph.sort()
+    RemoveUnusedNodesPass()(model)
+
+
 def ancestors(
     values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = lambda node: False
 ) -> set[ir.Node]:
@@ -61,7 +91,7 @@ def ancestors(
 
 def coordinate_nodes(graph: ir.Graph) -> set[ir.Node]:
     """The nodes that compute sampling coordinates, back to the layer that predicts them."""
-    grids = [operand(node, 1) for node in graph if node.op_type == "GridSample"]
+    grids = [operand(node, 1) for node in graph if node.op_type in ("GridSample", "PanoDeformConv")]
     return ancestors(grids, lambda node: node.op_type in GEMM_OPS)
 
 
@@ -79,11 +109,13 @@ class Editor:
         return value
 
     def add(
-        self, op_type: str, *operands: ir.Value, dtype: ir.DataType | None = None, **attributes: Any
-    ) -> ir.Value:
-        """The result has the first operand's shape and, unless given, its type."""
+        self, op_type: str, *operands: ir.Value, dtype: ir.DataType | None = None,
+        shape: Sequence[int] | None = None, **attributes: Any,
+    ) -> ir.Value:  # fmt: skip
+        """Unless they are given, the result has the first operand's type and shape."""
         name = next(self._names)
-        result = ir.val(name, dtype or operands[0].dtype, operands[0].shape)
+        sizes = operands[0].shape if shape is None else ir.Shape(shape)
+        result = ir.val(name, dtype or operands[0].dtype, sizes)
         self.graph.append(ir.node(op_type, operands, attributes, outputs=[result], name=name))
         return result
 

@@ -5,6 +5,8 @@ convolutions, and channel counts that 4 does not divide, stay float32: TensorRT 
 reported to find no INT8 kernel for them, or a wrong one.
 """
 
+import math
+
 import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
@@ -13,6 +15,11 @@ import torch
 from pano_kernels import quantization
 from pano_kernels.export.onnx import graphs
 from pano_kernels.export.onnx.calibration import Samples, observe
+from pano_kernels.export.onnx.plugins import nodes
+
+# A plugin writes floats, so a convolution after it pays for a pass that quantizes them. On a GTX
+# 1080 Ti, dp4a wins that time back from about this many multiplications for each input value.
+_MIN_PRODUCTS_AFTER_PLUGIN = 80
 
 
 def _is_quantizable(node: ir.Node) -> bool:
@@ -22,11 +29,24 @@ def _is_quantizable(node: ir.Node) -> bool:
     return weight is not None and weight.shape[0] % 4 == 0 and weight.shape[1] % 4 == 0
 
 
+def follows_plugin(node: ir.Node) -> bool:
+    return getattr(graphs.operand(node, 0).producer(), "domain", "") == nodes.DOMAIN
+
+
+def _gains(node: ir.Node) -> bool:
+    outputs, _, *kernel = graphs.dims(graphs.operand(node, 1))
+    products = outputs * math.prod(kernel) / math.prod(graphs.attribute(node, "strides", [1]))
+    return products >= _MIN_PRODUCTS_AFTER_PLUGIN or not follows_plugin(node)
+
+
+def chosen_layers(graph: ir.Graph) -> list[ir.Node]:
+    spared = graphs.coordinate_nodes(graph)
+    return [node for node in graph if _is_quantizable(node) and _gains(node) and node not in spared]
+
+
 def convert(model: ir.Model, samples: Samples) -> None:
-    graph, editor = model.graph, graphs.Editor(model.graph, "int8")
-    coordinate_nodes = graphs.coordinate_nodes(graph)
-    layers = [node for node in graph if _is_quantizable(node) and node not in coordinate_nodes]
-    if not layers:
+    editor = graphs.Editor(model.graph, "int8")
+    if not (layers := chosen_layers(model.graph)):
         raise ValueError("the module has no convolution that can run in int8")
     observers = {graphs.operand(node, 0): quantization.ActivationObserver() for node in layers}
     for value, activation in observe(model, list(observers), samples):

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pano_kernels.export.onnx import graphs
+from pano_kernels.export.onnx.plugins import nodes
 from pano_kernels.export.targets import Target
 
 FLOAT, UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
@@ -79,3 +80,5 @@ def lower(model: ir.Model, target: Target) -> None:
             _to_opset_17(node, editor)
     model.opset_imports.clear()
     model.opset_imports[""], model.ir_version = target.opset, _IR_VERSION
+    if any(nodes.among(model.graph)):
+        model.opset_imports[nodes.DOMAIN] = nodes.OPSET

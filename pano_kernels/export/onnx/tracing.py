@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch._export.utils import _compiling_state_context
 
 from pano_kernels.export.onnx import batch
+from pano_kernels.export.onnx.plugins import layouts, nodes, selection
 from pano_kernels.export.onnx.rewrites import Rewrites
 from pano_kernels.geometry import Stitcher
+from pano_kernels.inference.graph import Refusal
 from pano_kernels.inference.simplified import simplified
 from pano_kernels.ops._core import backends
 from pano_kernels.ops.stitch import Taps
@@ -90,17 +92,39 @@ class _Lowered(nn.Module):
             return flat(self.module(*inputs))
 
 
+def _lower_stitchers(module: nn.Module) -> None:
+    for stitcher in [each for each in module.modules() if isinstance(each, Stitcher)]:
+        stitcher.taps = Taps(stitcher.lut)
+
+
+def _with_plugins(module: nn.Module, inputs: Sequence[Tensor], int8: bool) -> nn.Module:
+    try:
+        with contextlib.suppress(selection.StitchDeclined):
+            return simplified(_Lowered(module), inputs, int8, selection.select)
+        _lower_stitchers(module)
+        return simplified(_Lowered(module), inputs, int8, selection.select)
+    except Refusal as error:
+        reason = error.__cause__ and f"it {error.__cause__}"
+        raise ValueError(
+            f"{type(module).__name__} can be exported only without plugins: {reason or error}"
+        ) from None
+
+
 def trace(
-    module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None, int8: bool
-) -> ir.Model:
+    module: nn.Module, inputs: Sequence[Tensor], max_batch: int | None, int8: bool,
+    plugins: bool = False,
+) -> ir.Model:  # fmt: skip
     """The graph of a copy from `on_cpu`, which this changes. Constants are folded."""
     import onnxscript.optimizer
 
-    for stitcher in [each for each in module.modules() if isinstance(each, Stitcher)]:
-        stitcher.taps = Taps(stitcher.lut)
     name = type(module).__name__
-    if not max_batch:  # The passes work on fixed shapes.
-        module = simplified(_Lowered(module), inputs, int8) or module
+    if plugins:
+        module = _with_plugins(module, inputs, int8)
+    else:
+        _lower_stitchers(module)
+        if not max_batch:  # The passes work on fixed shapes.
+            with contextlib.suppress(Refusal):
+                module = simplified(_Lowered(module), inputs, int8)
     with _quietly():
         shapes: Any = None
         if max_batch:  # The tracer takes a side of 1 for a constant.
@@ -133,4 +157,7 @@ def trace(
             layer = scopes.split("', '")[-2]
             layer = re.sub(r"^(module(\.|$))+", "", layer)
             node.name = f"{layer}/{str(node.name).removeprefix('node_')}".lstrip("/")
+    if plugins:
+        nodes.finish(model)
+        layouts.choose(model)
     return model

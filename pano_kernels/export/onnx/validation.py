@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from pano_kernels.export import targets
 from pano_kernels.export.onnx import batch, graphs
+from pano_kernels.export.onnx.plugins import kernels, nodes
 
 _KINDS = {
     ir.DataType.FLOAT: "F",
@@ -78,6 +79,12 @@ def _operator_specific_errors(node: ir.Node) -> Iterator[str]:
 
 def _node_errors(node: ir.Node, target: targets.Target) -> Iterator[str]:
     if node.op_type == "Constant":
+        return
+    if node.domain == nodes.DOMAIN:
+        try:
+            kernels.load(node.op_type, node.attributes.values(), len(node.inputs))
+        except ValueError as error:
+            yield str(error)
         return
     if node.domain or node.op_type not in target.operators:
         yield "there is no such operator without a plugin"

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 import pano_kernels
 from pano_kernels.export import targets
 from pano_kernels.export.agreement import Agreement, compare
-from pano_kernels.export.onnx import graphs, half, int8, lowering, tracing, validation
+from pano_kernels.export.onnx import graphs, half, int8, lowering, tracing, transposes, validation
+from pano_kernels.export.onnx.plugins import nodes
 from pano_kernels.export.onnx.session import Session
 from pano_kernels.extras import requires_extra
 from pano_kernels.files import atomic_write
 
 _DISCONTINUOUS_OPS = {"ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Round", "Sign", "TopK"} | {
-    f"{side}{equal}" for side in ("Greater", "Less") for equal in ("", "OrEqual")
+    nodes.LABELS,
+    *(f"{side}{equal}" for side in ("Greater", "Less") for equal in ("", "OrEqual")),
 }
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the nodes.
 
@@ -42,14 +44,15 @@ def _is_discontinuous(output: ir.Value) -> bool:
 
 
 def _to_clean_proto(model: ir.Model) -> onnx.ModelProto:
-    model.graph.sort()
-    passes.RemoveUnusedNodesPass()(model)
+    graphs.prune(model)
     # Stack traces would give away the exporting machine's paths.
     passes.ClearMetadataAndDocStringPass()(model)
     values = [*model.graph.inputs, *model.graph.initializers.values()]
     for value in (*values, *(each for node in model.graph for each in node.outputs)):
         value.metadata_props.clear()
-    if sum(each.const_value.nbytes for each in values if each.const_value) > _MAX_BYTES:
+    constants = [each.const_value for each in values if each.const_value]
+    constants += [each for node in model.graph for each in nodes.tensors_of(node)]
+    if sum(each.nbytes for each in constants) > _MAX_BYTES:
         raise ValueError("the graph's constants are past ONNX's limit of 2 GB; use a smaller size")
     return ir.to_proto(model)
 
@@ -72,6 +75,20 @@ def _name_inputs_and_outputs(
         value.name = name
 
 
+def lowered_graph(
+    module: nn.Module, inputs: Sequence[Tensor], target: targets.Target, precision: str,
+    max_batch: int | None, plugins: bool,
+) -> ir.Model:  # fmt: skip
+    """Of a copy from `tracing.on_cpu`: still float32, and unchecked."""
+    with requires_extra("export", "to_onnx"):
+        model = tracing.trace(module, inputs, max_batch, precision == "int8", plugins)
+    lowering.lower(model, target)
+    # In the other precisions, TensorRT's kernels and fusions are those of convolutions.
+    if precision == "float32" and max_batch is None:
+        transposes.fold(model)
+    return model
+
+
 def to_onnx(
     module: nn.Module,
     example_inputs: tuple[Tensor, ...],
@@ -81,11 +98,12 @@ def to_onnx(
     precision: str = "float32",
     calibration: Iterable[tuple[Tensor, ...]] | None = None,
     max_batch: int | None = None,
+    plugins: bool = False,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str | None] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> list[Agreement]:
-    """Write `module`, in evaluation mode, as a graph that the target runs without plugins.
+    """Write `module`, in evaluation mode, as a graph that the target runs.
 
     The file appears only if it passes the target's check, and ONNX Runtime agrees with PyTorch on
     the example. Otherwise this raises ValueError.
@@ -96,6 +114,8 @@ def to_onnx(
         calibration: Typical inputs, each like the example. "int8" needs them. "float16" finds in
             them, or else in the example, which layers it would overflow.
         max_batch: Makes the first axis of every input dynamic, from 1 to this. Others are static.
+        plugins: Writes the nodes of our TensorRT plugins for the layers that they serve. The check
+            runs each from its attributes, on the CPU kernels.
         output_names: An output that is named None is checked, and then left out.
         metadata: Is added to that of the module's `export_metadata()`, if it has one.
 
@@ -106,6 +126,8 @@ def to_onnx(
     target_spec.check_precision(precision)
     if precision == "int8" and calibration is None:
         raise ValueError("int8 needs calibration: some typical inputs, each like the example")
+    if plugins and max_batch is not None:
+        raise ValueError("plugins need static shapes; leave max_batch out")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {path.parent}")
     module, inputs = tracing.on_cpu(module, example_inputs)
@@ -126,9 +148,7 @@ def to_onnx(
     if len(set(io_names)) < len(io_names) or not any(outputs_named):
         raise ValueError(f"the graph needs an output, and names that differ; got {io_names}")
 
-    with requires_extra("export", "to_onnx"):
-        model = tracing.trace(module, inputs, max_batch, precision == "int8")
-    lowering.lower(model, target_spec)
+    model = lowered_graph(module, inputs, target_spec, precision, max_batch, plugins)
     discontinuous = [_is_discontinuous(each) for each in model.graph.outputs]
 
     def verified(precision: str) -> list[Agreement]:

@@ -12,7 +12,7 @@ import torch
 
 from pano_kernels.export import targets
 from pano_kernels.export.onnx import batch, graphs, session, validation
-from pano_kernels.export.tensorrt import installation
+from pano_kernels.export.tensorrt import installation, plugin_library
 from pano_kernels.files import atomic_write
 
 NAME_PREFIX = f"{graphs.PRODUCER} "
@@ -23,7 +23,7 @@ def engine_name(onnx_path: Path) -> str:
     return NAME_PREFIX + hashlib.sha256(onnx_path.read_bytes()).hexdigest()
 
 
-def trtexec_line(path: Path, target: targets.Target, precision: str) -> str:
+def trtexec_line(path: Path, target: targets.Target, precision: str, plugins: bool = False) -> str:
     """The command that builds and times the file on the target, in the file's folder."""
     if target.opset is None:
         files = {"deploy": ".prototxt", "model": ".caffemodel", "engine": ".engine"}
@@ -31,6 +31,7 @@ def trtexec_line(path: Path, target: targets.Target, precision: str) -> str:
         files = {"onnx": path.suffix, "saveEngine": ".engine", "timingCacheFile": ".timings"}
     arguments = [f"--{flag}={path.with_suffix(suffix).name}" for flag, suffix in files.items()]
     arguments += ["--output=output"] if target.opset is None else []
+    arguments += [f"--staticPlugins={plugin_library.USUAL_PATH}"] if plugins else []
     return f"trtexec {shlex.join(arguments)} {target.flags[precision]}"
 
 
@@ -69,11 +70,13 @@ def build_engine(
     path: str | os.PathLike[str] | None = None,
     *,
     timing_cache: str | os.PathLike[str] | None = None,
+    plugins: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Build an engine for the current GPU, in the precision that the file is typed in.
 
     `path` is the ONNX file's, ending in .engine, unless given. `timing_cache` is a file that makes
-    later builds quicker; by default the engine's, ending in .timings.
+    later builds quicker; by default the engine's, ending in .timings. `plugins` is the library
+    for a file with plugin nodes; by default $PANO_PLUGIN_LIBRARY.
     """
     trt, source = installation.library(), Path(onnx_path)
     path = source.with_suffix(".engine") if path is None else Path(path)
@@ -82,6 +85,7 @@ def build_engine(
         raise ValueError("the ONNX file, the engine and the timing cache need a path each")
     model, target, log = graphs.read(source), installation.target_of(trt), installation.logger(trt)
     validation.check(model, target, str(source))
+    plugin_library.load(trt, plugins, plugin_library.needed_by(model), source)
 
     log.take()
     builder = trt.Builder(log)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pano_kernels.export.runner import DYNAMIC, Runner, TensorSpec
-from pano_kernels.export.tensorrt import installation
+from pano_kernels.export.tensorrt import installation, plugin_library
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -24,13 +24,20 @@ _ALIGNMENT = 256  # bytes, which TensorRT requires of every address
 class Engine(Runner):
     """A call only enqueues work, on torch's current stream.
 
-    An engine holds machine code, so load only files that you trust.
+    An engine holds machine code, so load only files that you trust. One with our plugins needs
+    their library: `plugins`, or else $PANO_PLUGIN_LIBRARY.
     """
 
-    def __init__(self, path: str | os.PathLike[str], device: torch.device | str = "cuda") -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], device: torch.device | str = "cuda", *,
+        plugins: str | os.PathLike[str] | None = None,
+    ) -> None:  # fmt: skip
         trt, plan = installation.library(), Path(path).read_bytes()
         if not torch.cuda.is_available() or torch.device(device).type != "cuda":
             raise ValueError(f"{path} is an engine, which needs a GPU; an ONNX file runs without")
+        # An engine stores each plugin's name, by which TensorRT finds its creator.
+        needed = [name for name in plugin_library.NAMES if name.encode() in plan]
+        plugin_library.load(trt, plugins, needed, path)
         self._log = installation.logger(trt)
         self._log.take()
         with torch.cuda.device(device):
@@ -70,7 +77,7 @@ class Engine(Runner):
         return [tuple(self._context.get_tensor_shape(each.name)) for each in self.outputs]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        self.check(inputs)
+        inputs = self.checked(inputs)
         with self._lock, torch.cuda.device(self.device):
             dense = [each.detach().to(self.device).contiguous() for each in inputs]
             dense = [each.clone() if each.data_ptr() % _ALIGNMENT else each for each in dense]

@@ -20,8 +20,9 @@ def library() -> Any:
     """TensorRT or, without it, TensorRT-RTX."""
     if (name := next(filter(importlib.util.find_spec, ("tensorrt", RTX)), None)) is None:
         raise ImportError(
-            "an engine needs tensorrt: pip install tensorrt==8.6.1 for a Pascal GPU, or else "
-            "tensorrt or tensorrt-rtx"
+            "an engine needs tensorrt: pip install tensorrt or tensorrt-rtx. A Pascal GPU needs "
+            "TensorRT 8.6, whose bindings end at Python 3.11; there, use trtexec and the C++ "
+            "runtime, as docs/deploy-gtx1080ti.md shows"
         )
     try:
         return importlib.import_module(name)

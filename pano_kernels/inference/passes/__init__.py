@@ -24,12 +24,18 @@ def simplify(graph: Graph) -> None:
     graph.rewrite(hoist_pointwise.hoist)
 
 
-def fuse(graph: Graph) -> None:
-    """The same, and then the fused ops wherever they apply."""
+def recognize(graph: Graph) -> None:
+    """One form for attention, for layers on tokens and for SiLU, however they were written."""
     graph.rewrite(canonicalize.drop_idle)
     graph.rewrite(attention.recognize)
     graph.rewrite(*tokens.RULES, attention.select)
-    graph.rewrite(concatenation.distribute, epilogue.recognize_silu)
+    graph.rewrite(epilogue.recognize_silu)
+
+
+def fuse(graph: Graph) -> None:
+    """Both, and then the fused ops wherever they apply."""
+    recognize(graph)
+    graph.rewrite(concatenation.distribute)
     simplify(graph)
     graph.rewrite(select_kernels.select)
     graph.rewrite(*epilogue.RULES)

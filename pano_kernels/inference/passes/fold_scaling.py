@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from pano_kernels.inference.graph import Graph, Node, Value, has_constant, is_sole, shape
-from pano_kernels.inference.operators import aten, name_of
+from pano_kernels.inference.operators import aten, is_op
 from pano_kernels.inference.passes import patterns
-from pano_kernels.ops._core.registration import Op
 
 _OWN_LAYERS = "deform_conv2d", "deform_mlp", "fused_deform_layer"
 
@@ -38,8 +37,7 @@ def fold(graph: Graph, node: Node) -> Value | None:
     affine = patterns.affine(graph, node)
     if not (affine and affine.is_constant_by_channel and is_sole(layer := affine.input)):
         return None
-    is_own = isinstance(layer.target, Op) and name_of(layer.target) in _OWN_LAYERS
-    if not (is_own or layer.target is aten.convolution.default):
+    if not (is_op(layer, *_OWN_LAYERS) or layer.target is aten.convolution.default):
         return None
     if not has_constant(given := dict(layer.kwargs), "weight", "bias"):
         return None

@@ -11,7 +11,7 @@ from pano_kernels.ops import fused
 
 # In floats. A smaller hidden feature map stays in the cache anyway, and more weights do not.
 _SMALLEST_HIDDEN, _MOST_WEIGHTS = 2**16, 2**20
-_EPILOGUE = "residual", "activation", "parameters", "final_activation", "final_parameters"
+EPILOGUE = "residual", "activation", "parameters", "final_activation", "final_parameters"
 
 
 def _layer(value: Value, kind: str, inner: bool = True) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _fused(graph: Graph, node: Node, **layers: dict[str, Any]) -> Value | None:
     named = {
         "input": first["input"],
         "bf16": first["bf16"],
-        **{name: last[name] for name in _EPILOGUE},
+        **{name: last[name] for name in EPILOGUE},
     }
     for name, each in layers.items():
         named |= {name: each["weight"], f"{name}_bias": each["bias"]}
@@ -49,7 +49,7 @@ def _fused(graph: Graph, node: Node, **layers: dict[str, Any]) -> Value | None:
     return graph.call(fused.inverted_residual, **named)
 
 
-def _block(graph: Graph, node: Node) -> Value | None:
+def block(graph: Graph, node: Node) -> Value | None:
     project = _layer(node, "pointwise", inner=False)
     depthwise = _layer(project.get("input"), "depthwise")
     expand = _layer(depthwise.get("input"), "pointwise")
@@ -78,4 +78,4 @@ def _separable(graph: Graph, node: Node) -> Value | None:
     return _fused(graph, node, depthwise=depthwise, project=project) if depthwise else None
 
 
-RULES = _block, _feed_forward, _expansion, _separable  # Each takes what the earlier ones left.
+RULES = block, _feed_forward, _expansion, _separable  # Each takes what the earlier ones left.

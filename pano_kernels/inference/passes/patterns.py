@@ -67,6 +67,22 @@ def concatenated(value: Value) -> list[Node]:
     return list(cat["tensors"]) if all(fits) else []
 
 
+def columns(value: Value) -> tuple[Node, range] | None:
+    """What it slices along the last axis, and the positions that it takes."""
+    given = match(value, aten.slice.Tensor)
+    if not given or (given["dim"] + 1) % len(shape(value)):
+        return None
+    taken = slice(given["start"], given["end"], given["step"])
+    return given["input"], range(shape(given["input"])[-1])[taken]
+
+
+def resizes_by_size(node: Node) -> bool:
+    """Whether a resize samples where it would if it had been given its size, not a scale factor."""
+    given = match(node, *RESIZES)
+    axes = zip(given["scale_factors"] or (), shape(given["input"])[2:], shape(node)[2:])
+    return given.get("align_corners") or all(scale * old == new for scale, old, new in axes)
+
+
 def is_like(value: Value, node: Node) -> bool:
     return (
         isinstance(value, Node)

@@ -145,8 +145,7 @@ def _mean(graph: Graph, node: Node, given: Arguments) -> Value:
 
 def _resize(graph: Graph, node: Node, given: Arguments) -> Value:
     size, corners = shape(node)[2:], given.get("align_corners", False)
-    axes = zip(given["scale_factors"] or (), shape(given["input"])[2:], size)
-    if not corners and any(scale * old != new for scale, old, new in axes):
+    if not patterns.resizes_by_size(node):
         return "its scale factor does not give a whole size"
     nearest = node.target is aten.upsample_nearest2d.vec
     return graph.call(

@@ -1,0 +1,1 @@
+"""The nodes of our TensorRT plugins, which docs/plugins.md defines."""
