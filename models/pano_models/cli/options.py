@@ -109,13 +109,20 @@ _HELP: dict[type, dict[str, Any]] = {
             help="A folder of typical images, or of a rig's frames. int8 needs it."
         ),
         "pipeline": typer.Option(
-            "--pipeline", help="Take a uint8 image, and give labels. --rig implies it."
+            help="Take uint8 frames, and give labels. On with --rig; without it there, the C++ "
+            "runtime stitches."
         ),
         "wrap": typer.Option(help="Give context across the seam. On for a 360° --rig."),
         "frame_size": _calibration(
             "The frames were resized to this after calibration.", metavar="HxW"
         ),
         "engine": typer.Option(help="Build NAME.engine too, if the target's TensorRT is here."),
+        "plugins": typer.Option(
+            "--plugins", help="Use our TensorRT plugins, which move less data."
+        ),
+        "plugin_library": typer.Option(
+            help="libpano_plugins.so, to build the engine. The default is $PANO_PLUGIN_LIBRARY."
+        ),
     },
 }
 

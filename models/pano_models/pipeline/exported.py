@@ -51,10 +51,11 @@ class Exported(Segmenter):
         with reader.naming(path):
             self.metadata, self.classes, self.preprocessing = own_format.parse(stored)
         first, last = runner.inputs[0], runner.outputs[0]
-        self.gives_labels = first.dtype == torch.uint8
+        self._takes_words = first.dtype == torch.int32  # as the stitching plugin does
+        self.gives_labels = self._takes_words or first.dtype == torch.uint8
         if (
             first.at(1).shape[0] != 1
-            or len(first.shape) != 4
+            or len(first.shape) != 4 - self._takes_words
             or len(last.shape) != 4 - self.gives_labels
         ):
             raise ValueError(f"{path} must take one image at a time, but takes {first}")
@@ -69,7 +70,7 @@ class Exported(Segmenter):
         """A `Pipeline` that was exported from Python shows that only by its inputs and outputs."""
         (first, *others), last = self.runner.inputs, self.runner.outputs[0]
         reprojects = self.gives_labels and first.shape[1:3] != last.shape[1:]
-        return "rig" in self.metadata or bool(others) or reprojects
+        return "rig" in self.metadata or bool(others) or self._takes_words or reprojects
 
     @property
     def wraps(self) -> bool:

@@ -73,7 +73,9 @@ class ExportOptions:
     target: Literal["gtx1080ti", "modern", "drive-px2"] = "gtx1080ti"
     precision: Literal["float32", "float16", "int8"] = "float32"
     calibration: list[Path] | None = None
-    pipeline: bool = False
+    pipeline: bool | None = None
     wrap: bool | None = None
     frame_size: str | None = None
     engine: bool = True
+    plugins: bool = False
+    plugin_library: Path | None = None

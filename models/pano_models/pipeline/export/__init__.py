@@ -20,6 +20,10 @@ def run(weights: str, options: ExportOptions, rig: RigOptions) -> Iterator[str]:
     target.check_precision(options.precision)
     if options.precision == "int8" and not options.calibration:
         raise ValueError("int8 needs --calibration: a folder of typical images")
+    if options.plugins and target.opset is None:
+        raise ValueError(f"--plugins is for ONNX files, which {target.name} cannot read")
+    if options.plugin_library and not options.plugins:
+        raise ValueError("--plugin-library needs --plugins")
     if rig.rescale and not options.frame_size:
         raise ValueError("--rescale needs --frame-size, since the graph's sizes are fixed")
     if rig.rig is None:

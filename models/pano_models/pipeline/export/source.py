@@ -9,8 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from pano_kernels import export
 from pano_kernels.export.runner import TensorSpec
+from pano_kernels.geometry import Camera, Stitcher
 from pano_models.io import coverage, images, jobs
+from pano_models.networks.segmenter import Segmenter
 from pano_models.pipeline.stitching import Stitching
 
 _MOST_IMAGES = 125
@@ -35,6 +38,18 @@ class Source:
             TensorSpec(name, (1, 3, *size), torch.uint8) for name, size in self.frame_sizes.items()
         )
         return [spec.noise(generator) for spec in specs]
+
+    def write_stitch_file(self, model: Segmenter, path: Path) -> None:
+        """For an ONNX file, whose graph holds any margin and any matching of exposure."""
+        scaling = dataclasses.asdict(model.preprocessing)
+        if self.stitching is None:  # A lookup table that only copies and normalises.
+            camera = Camera.from_fov(*self.size[::-1], 60)
+            stitcher = Stitcher(camera, camera, antialias=False, **scaling)
+        else:
+            stitcher = self.stitching.build(**scaling)
+            stitcher.exposure = None
+        labels = model.as_labels(torch.arange(model.classes.output_count)).tolist()
+        export.write_stitch_file(stitcher, labels, path)
 
     def find(self, folders: Sequence[Path]) -> list[jobs.Job]:
         rig = self.stitching and self.stitching.rig
