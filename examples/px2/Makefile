@@ -12,7 +12,7 @@ LIBRARIES := -L$(TENSORRT)/lib -lnvinfer -ldl
 endif
 HEADERS := $(wildcard $(addprefix $(CSRC)/,*/*.h */*.cuh runtime/*/*.h runtime/*/*.cuh))
 C_API := $(patsubst $(CSRC)/%.cu,%,$(wildcard $(CSRC)/c_api/*.cu)) \
-	$(addprefix cuda/,copy deform_layer resample upsample)
+	$(addprefix cuda/,copy deform_conv deform_layer resample transformer upsample)
 RUNTIME := c_api/pano cuda/resample cuda/upsample \
 	$(addprefix runtime/,runtime frames engine tensorrt enet/enet)
 

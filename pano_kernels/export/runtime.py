@@ -112,7 +112,7 @@ class Runtime:
         self.size_hw: tuple[int, int] = sizes.height, sizes.width
 
     def submit(self, frames: Sequence[Frame], format: str = "rgb") -> None:
-        """Enqueue uint8 [H, W, 3 or 4], or NV12's [H·3/2, W], for each camera in the rig's order."""
+        """Enqueue uint8 [H, W, 3 or 4], or NV12's [H·3/2, W], for each of the rig's cameras."""
         if format not in _FORMATS:
             raise ValueError(f"format must be one of {', '.join(_FORMATS)}, got {format!r}")
         tensors = [self._tensor(index, each, format) for index, each in enumerate(frames)]

@@ -145,7 +145,7 @@ def test_drive_px2(with_rig, street, export_to, tmp_path):
         assert status == 0, text
     assert "trtexec --deploy=v1.2.prototxt --model=v1.2.caffemodel" in text
     assert {each.name for each in tmp_path.iterdir()} == {
-        f"v1.2.{each}" for each in ("prototxt", "caffemodel", "stitch", "json")
+        f"v1.2.{each}" for each in ("prototxt", "caffemodel", "stitch", "json", "pnm")
     }
     header = np.fromfile(tmp_path / "v1.2.stitch", "<i4", 6, offset=8).tolist()
     assert header == [1, 3 if with_rig else 1, 32, 160, 64 * with_rig, len(CLASSES) + 1]

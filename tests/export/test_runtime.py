@@ -1,5 +1,6 @@
 """The runtime around stand-in engines, through its Python class: on the shim, and on a GPU."""
 
+import itertools
 import subprocess
 
 import numpy as np
@@ -100,7 +101,7 @@ def test_two_instants_are_in_flight(open_runtime, stitcher):
     instants = [cases.frames(seed) for seed in range(4)]
     with open_runtime(confidence=True) as runtime:
         runtime.submit(instants[0])
-        for last, frames in zip(instants, instants[1:]):
+        for last, frames in itertools.pairwise(instants):
             runtime.submit(frames)
             with pytest.raises(ValueError, match="two instants are in flight"):
                 runtime.submit(frames)

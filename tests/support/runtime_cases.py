@@ -32,7 +32,7 @@ def build(tmp_path_factory, kind):
         if kind == "gpu":
             built = runtime_builds.on_gpu(folder, build_native.find_nvcc(), tensorrt=10)
         else:
-            built = runtime_builds.on_shim(folder, sanitized.FLAGS, tensorrt=4)
+            built = runtime_builds.on_shim(folder, [*sanitized.FLAGS, "-O0"], tensorrt=4)
         for name in runtime_builds.PROGRAMS:
             built.program(name)
         return built

@@ -1,7 +1,6 @@
 """`pano export --target drive-px2`."""
 
 import contextlib
-import dataclasses
 import json
 import shlex
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ from pano_kernels.export.onnx import graphs
 from pano_kernels.export.runner import TensorSpec
 from pano_kernels.export.tensorrt import builder
 from pano_kernels.files import atomic_write
-from pano_kernels.geometry import Camera, Stitcher
 from pano_models.networks.enet import ENet
 from pano_models.networks.segmenter import METADATA_KEY, Segmenter, wrap_margin
 from pano_models.pipeline.export import enet_file, saved_frame
@@ -34,25 +32,21 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
         )
     if options.calibration:
         raise ValueError("--calibration is for ONNX files")
+    if source.stitching and source.stitching.options.match_exposure:
+        raise ValueError("the C API cannot match exposure")
     paths = [Path(f"{stem}{each}") for each in suffixes]
     description, _, stitch_file, metadata, frame_file, weights_file = paths
     fused = type(model) is ENet
     prepare(*paths)
-    (height, width), scaling = source.size, dataclasses.asdict(model.preprocessing)
-    if source.stitching is None:  # A lookup table that only copies and normalises.
-        camera = Camera.from_fov(width, height, 60)
-        stitcher = Stitcher(camera, camera, antialias=False, **scaling)
-    else:
-        stitcher = source.stitching.build(**scaling)
+    height, width = source.size
     margin = wrap_margin(width) if wrap else 0
     x = TensorSpec("input", (1, 3, height, width + 2 * margin), torch.float32)
-    labels = model.as_labels(torch.arange(model.classes.output_count)).tolist()
     with contextlib.ExitStack() as pending:  # No file appears before all are checked.
 
         def new(path: Path) -> Path:
             return pending.enter_context(atomic_write(path))
 
-        export.write_stitch_file(stitcher, labels, new(stitch_file), margin=margin)
+        source.write_stitch_file(model, new(stitch_file), margin)
         saved_frame.write(model, source, wrap, new(frame_file))
         own = json.loads(Logits(model, wrap=wrap).export_metadata()[METADATA_KEY])
         content = {"producer": graphs.PRODUCER, **own, "cameras": list(source.frame_sizes)}

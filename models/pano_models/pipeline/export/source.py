@@ -39,8 +39,8 @@ class Source:
         )
         return [spec.noise(generator) for spec in specs]
 
-    def write_stitch_file(self, model: Segmenter, path: Path) -> None:
-        """For an ONNX file, whose graph holds any margin and any matching of exposure."""
+    def write_stitch_file(self, model: Segmenter, path: Path, margin: int = 0) -> None:
+        """An ONNX file's graph holds any margin and any matching of exposure."""
         scaling = dataclasses.asdict(model.preprocessing)
         if self.stitching is None:  # A lookup table that only copies and normalises.
             camera = Camera.from_fov(*self.size[::-1], 60)
@@ -49,7 +49,7 @@ class Source:
             stitcher = self.stitching.build(**scaling)
             stitcher.exposure = None
         labels = model.as_labels(torch.arange(model.classes.output_count)).tolist()
-        export.write_stitch_file(stitcher, labels, path)
+        export.write_stitch_file(stitcher, labels, path, margin=margin)
 
     def find(self, folders: Sequence[Path]) -> list[jobs.Job]:
         rig = self.stitching and self.stitching.rig
