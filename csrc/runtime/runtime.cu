@@ -74,7 +74,7 @@ struct pano_runtime {
   int oldest = 0, in_flight = 0;
 
   explicit pano_runtime(const pano_runtime_options& options)
-      : pipeline(new pano_pipeline(options.stitch, options.device)),
+      : pipeline(new pano_pipeline(StitchFile(options.stitch), options.device)),
         host_frames(options.host_frames != 0) {}
 
   void open_network(const char* path, bool confidence) {

@@ -146,25 +146,39 @@ def test_nvcc_builds_for_the_board(goals, tmp_path):
         assert " T pano_stitch" in symbols
 
 
-@pytest.mark.release
-def test_nvrtc_9_compiles_the_device_code(run_python):
-    if not (toolkit := os.environ.get("PANO_TEST_CUDA_9")):
-        pytest.skip("set PANO_TEST_CUDA_9 to the folder of CUDA 9.2")
-    kernels = (
-        "cuda::stitch_kernel<unsigned char, float, 6>", "cuda::upsample_argmax_kernel<float>",
-        "cuda::resized_sum_kernel<float>", "cuda::dpe_kernel<float, 2, 8>",
-        "cuda::dmlp_kernel<Float16>", "stitch_nv12_kernel<6>", "to_rgb_kernel<true>",
-        "engine_labels_kernel<true>", "stem_kernel<PooledProjection<1> >", "classifier_kernel<2>",
+DEVICE_CODE = {
+    "cuda/resample": ["stitch_kernel<unsigned char, float, 6>"],
+    "cuda/upsample": ["upsample_argmax_kernel<float>", "resized_sum_kernel<float>"],
+    "cuda/deform_layer": ["dpe_kernel<float, 2, 8>", "dmlp_kernel<Float16>"],
+    "cuda/deform_conv": ["deform_conv_kernel<QuadSamples, kWideColumns>"],
+    "cuda/attention": ["attention_kernel"],
+    "cuda/feed_forward": ["feed_forward_kernel<kWideColumns>"],
+    "cuda/layer_norm": ["layer_norm_kernel"],
+    "runtime/frames": ["stitch_nv12_kernel<6>", "to_rgb_kernel<true>"],
+    "runtime/engine": ["engine_labels_kernel<true>"],
+    "runtime/enet/kernels": [
+        "stem_kernel<PooledProjection<1> >",
         "bottleneck_kernel<Convolution<8, 2>, Projection<8, 2> >",
         "bottleneck_kernel<TransposedConvolution<4, 4>, Projection<0, 4> >",
-    )  # fmt: skip
+        "convolution_kernel<Convolution<8, 2> >",
+        "classifier_kernel<2>",
+    ],
+}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("header", "kernels"), DEVICE_CODE.items(), ids=DEVICE_CODE)
+def test_nvrtc_9_compiles_the_device_code(header, kernels, run_python):
+    if not (toolkit := os.environ.get("PANO_TEST_CUDA_9")):
+        pytest.skip("set PANO_TEST_CUDA_9 to the folder of CUDA 9.2")
+    source = f"""#include "{header}.cuh"
+        namespace pano {{ namespace runtime {{ namespace enet {{}} }} }}
+        using namespace pano; using namespace cuda; using namespace runtime; using namespace enet;
+    """
     code = f"""
         from ctypes import *
         nvrtc, program, size = CDLL("libnvrtc.so.9.2"), c_void_p(), c_size_t()
-        headers = b"cuda/resample cuda/upsample cuda/deform_layer runtime/frames runtime/engine"
-        source = b"".join(b'#include "%s.cuh"\\n' % each for each in headers.split())
-        source += b'#include "runtime/enet/kernels.cuh"\\nusing namespace pano;'
-        source += b"using namespace runtime; using namespace enet;"
+        source = {source.encode()}
         assert not nvrtc.nvrtcCreateProgram(byref(program), source, b"board.cu", 0, None, None)
         for kernel in {kernels}:
             assert not nvrtc.nvrtcAddNameExpression(program, kernel.encode())
@@ -179,4 +193,4 @@ def test_nvrtc_9_compiles_the_device_code(run_python):
     entries = [line for line in result.stdout.splitlines() if ".entry" in line]
     assert "release 9.2" in result.stdout, result.stdout[-3000:] + result.stderr
     for kernel in kernels:
-        assert any(re.search(r"\w+_kernel", kernel)[0] in line for line in entries)
+        assert any(kernel.partition("<")[0] in line for line in entries)
