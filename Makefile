@@ -53,15 +53,25 @@ $(TOOLS)/triton-3.6: RELEASE = triton==3.6.0
 $(addprefix $(TOOLS)/,opencv-4 numpy-latest triton-3.6): | $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ '$(RELEASE)'
 
+# TensorRT's bindings without its libraries, for Python 3.11, the last that 8.6 has them for.
+TENSORRT_BINDINGS := $(addprefix $(TOOLS)/tensorrt-,8.6 10 11)
+$(TOOLS)/tensorrt-8.6: RELEASE = tensorrt-bindings==8.6.1
+$(TOOLS)/tensorrt-10: RELEASE = tensorrt-cu12-bindings==10.0.1
+$(TOOLS)/tensorrt-11: RELEASE = tensorrt-cu13-bindings==11.*
+$(TENSORRT_BINDINGS): | $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --no-deps --python-version 3.11 --target $@ '$(RELEASE)'
+
 $(TOOLS)/cuda-9.2: CONDA = cudatoolkit=9.2
 $(TOOLS)/aarch64: CONDA = gxx_impl_linux-aarch64
 $(TOOLS)/python-%: CONDA = python=$(subst python-,,$(@F))
-$(addprefix $(TOOLS)/,cuda-9.2 aarch64 python-3.12 python-$(VERSION) python-3.15):
+$(addprefix $(TOOLS)/,cuda-9.2 aarch64 python-3.11 python-3.12 python-$(VERSION) python-3.15):
 	micromamba create --quiet --yes --prefix $@ --channel conda-forge $(CONDA)
 
 release-check: export PANO_TEST_CUDA_9 = $(TOOLS)/cuda-9.2
 release-check: export PANO_TEST_AARCH64_CXX = $(TOOLS)/aarch64/bin/aarch64-conda-linux-gnu-g++
 release-check: export PANO_TEST_PYTHONS = $(TOOLS)/python-3.12/bin:$(TOOLS)/python-3.15/bin
+release-check: export PANO_TEST_TENSORRT_BINDINGS = $(TOOLS)
+release-check: $(TENSORRT_BINDINGS) $(TOOLS)/python-3.11
 release-check: $(VENV)/.installed-dev $(addprefix $(TOOLS)/,opencv-4 numpy-latest triton-3.6)
 release-check: $(addprefix $(TOOLS)/,cuda-9.2 aarch64 python-3.12 python-3.15)
 	$(BIN)/pytest -q -m 'huge or release'

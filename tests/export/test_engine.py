@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import ctypes.util
 import sys
 import types
 import warnings
@@ -13,7 +14,7 @@ from torch import nn
 
 import pano_kernels as pk
 from pano_kernels.export import Engine, build_engine, to_onnx
-from pano_kernels.export.tensorrt import installation
+from pano_kernels.export.tensorrt import installation, plugin_library
 from pano_models import demo
 
 
@@ -57,6 +58,21 @@ def test_tensorrt_8_gets_explicit_batches_and_the_int8_flag(onnx_file, monkeypat
     assert build_engine(onnx_file).read_bytes() == b"plan"
     builder.create_network.assert_called_once_with(1)
     config.set_flag.assert_called_once_with(old.BuilderFlag.INT8)
+
+
+def test_a_missing_plugin_is_named(path, monkeypatch):
+    monkeypatch.delenv("PANO_PLUGIN_LIBRARY", raising=False)
+    trt = mock.Mock(__name__="tensorrt")
+    trt.get_plugin_registry().get_creator = lambda name, *_: {"PanoStitch": 1}.get(name)
+    needed, another = ["PanoStitch", "PanoLabels"], ctypes.util.dllist()[-1]
+    plugin_library.load(trt, None, needed[:1], "a.onnx")
+    for library, message in (
+        (None, "a.onnx needs the plugins PanoLabels: build libpano_plugins.so"),
+        (path, "plugin library .*model.onnx does not load"),
+        (another, "PanoLabels: .* does not register them"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            plugin_library.load(trt, library, needed, "a.onnx")
 
 
 @pytest.fixture
