@@ -64,7 +64,7 @@ def decode(content: bytes) -> tuple[LookupTable, list[list[int]], Tensor]:
     starts, cameras = take("<i4", -(-math.prod(size) // RUN) + 1), take("<i4", entries)
     samples = take("<f4", entries, fields, RUN)
     # The kernels trust these.
-    is_ordered = (starts[0], starts[-1]) == (0, entries) and (starts.diff() >= 0).all()
+    is_ordered = starts[[0, -1]].tolist() == [0, entries] and (starts.diff() >= 0).all()
     if not (is_ordered and ((cameras >= 0) & (cameras < count)).all() and samples.isfinite().all()):
         raise ValueError("its lookup table points outside the frames")
     lut = LookupTable(starts, cameras, samples, size, reach_of(samples), count, bool(wrap))

@@ -13,7 +13,7 @@ from PIL import Image
 from pano_kernels import export
 from pano_kernels.export.tensorrt import installation
 from pano_kernels.geometry import Camera, Cylinder, Rig, Stitcher
-from pano_models import Classes, load_model, save_model
+from pano_models import Classes, demo, load_model, save_model
 from pano_models.deployment import Exported
 from pano_models.io import images
 from pano_models.networks.segmenter import IMAGENET
@@ -112,6 +112,24 @@ def test_a_rig_travels_in_the_file(pano, street, export_to, labels, path, trt):
     assert "rig's frames" in pano("evaluate", "--weights", path, "--data", street / "panorama")[1]
 
 
+def test_plugins_and_the_runtimes_files(pano, street, labels, path):
+    frames, rig = street / "rig" / "images", (*SIZE, "--rig", street / "rig" / "rig.json")
+    expected = labels(demo.WEIGHTS, frames, *rig)
+    for options, given, inputs in (([], [], 3), (["--no-pipeline"], rig, 1)):
+        status, text = pano(
+            "export", "--weights", demo.WEIGHTS, "--out", path, "--plugins", *rig, *options
+        )
+        assert status == 0, text
+        assert ("1 PanoStitch" in text) == ("1 PanoLabels" in text) == (inputs == 3)
+        assert re.search("trtexec .* --staticPlugins=.*libpano_plugins.so", text)
+        assert len(export.Session(path).inputs) == inputs
+        # `pano segment` rounds its own panorama to bytes.
+        assert (labels(path, frames, *given) == expected).mean() > 0.99
+        # The version, the cameras, the size, and no margin, since the graph has its own.
+        header = np.fromfile(path.with_suffix(".stitch"), "<i4", 5, offset=8).tolist()
+        assert header == [1, 3, 32, 160, 0]
+
+
 def test_int8_reports_agreement_and_an_engine_finds_its_classes(
     street, export_to, path, monkeypatch
 ):
@@ -159,6 +177,8 @@ def test_drive_px2(with_rig, street, export_to, tmp_path):
         ("m.onnx", ["--precision", "int8"], "needs --calibration"),
         ("m.onnx", ["--fov", "90"], "need --rig"),
         ("m.onnx", ["--size", "99999x99999"], "the limit is"),
+        ("m.onnx", ["--plugin-library", "x.so"], "needs --plugins"),
+        ("m.onnx", ["--plugins", "--plugin-library", "x.so"], "no file x.so"),
         ("m.pth", [], "must end in .onnx"),
         ("mine.onnx", [], "no earlier export"),
         ("mine", ["--target", "drive-px2"], "no earlier export"),

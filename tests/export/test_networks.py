@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from pano_kernels.export import build_engine, check_onnx, to_onnx
+from pano_kernels.export import Session, build_engine, check_onnx, to_onnx
 from pano_kernels.export.onnx import tracing
 from pano_kernels.geometry import Cylinder, Stitcher
 from pano_models import list_models, load_model
@@ -66,6 +66,16 @@ def test_network(name, size, request, path, export_each_precision, run_onnx, no_
         lively.error(actual, expected),
         (actual.argmax(1) == expected.argmax(1)).float().mean(),
     )
+    assert (actual.argmax(1) == expected.argmax(1)).float().mean() >= 0.999
+    assert name == "enet" or lively.error(actual, expected) <= 1e-4
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_network_with_plugins(name, request, path, no_grad):
+    model = network(name, request, path.parent)
+    to_onnx(model, (torch.randn(1, 3, 72, 200),), path, plugins=True)
+    actual, expected = Session(path)(x := torch.randn(1, 3, 72, 200)), model(x)
     assert (actual.argmax(1) == expected.argmax(1)).float().mean() >= 0.999
     assert name == "enet" or lively.error(actual, expected) <= 1e-4
 

@@ -21,7 +21,12 @@ def exported(path, module, x, precision):
 
 
 def convolutions(nodes):
-    return {node.name.partition("/")[0]: node for node in nodes if node.op_type == "Conv"}
+    """By their layer's name and their weight's shape, since a deformable layer has several."""
+    return {
+        (node.name.partition("/")[0], *node.inputs[1].shape): node
+        for node in nodes
+        if node.op_type in ("Conv", "ConvTranspose")
+    }
 
 
 @pytest.fixture
@@ -39,7 +44,8 @@ def mixed(path):
 def test_half_spares_coordinates_and_attention(path, mixed, run_onnx, no_grad):
     nodes = exported(path, *mixed, "float16")
     kept = {name for name, node in convolutions(nodes).items() if node.outputs[0].dtype == FLOAT}
-    assert kept == {"1.predictor", "2.predictor.1"}
+    assert all(node.inputs[1].is_initializer() for node in convolutions(nodes).values())
+    assert kept == {("1", 18, 8, 3, 3), ("2", 8, 8, 1, 2)}  # those that predict offsets
     sensitive = [node for node in nodes if node.op_type in ("GridSample", "MatMul", "Softmax")]
     assert [{each.dtype for each in node.inputs} for node in sensitive] == [{FLOAT}] * 5
     assert 1e-5 < lively.error(run_onnx(path, mixed[1]), mixed[0](mixed[1])) < 5e-3
@@ -55,7 +61,10 @@ def test_half_spares_what_would_overflow(path):
 def test_int8_is_symmetric_per_channel_and_spares_offsets(path, mixed):
     layers = convolutions(exported(path, *mixed, "int8"))
     quantized = {name: node for name, node in layers.items() if node.inputs[1].producer()}
-    assert set(quantized) == {"1.conv", "2", "3.query", "3.key", "3.value"}
+    assert {name[:3] for name in quantized} == {
+        ("1", 8, 72), ("2", 8, 8), ("3.query", 4, 8), ("3.key", 4, 8), ("3.value", 8, 8),
+    }  # fmt: skip
+    assert ("2", 8, 8, 1, 2) in layers.keys() - quantized.keys()
     for node in quantized.values():
         of_input, of_weight = (each.producer().inputs[0].producer() for each in node.inputs[:2])
         weight, scales, zeros = (each.const_value.numpy() for each in of_weight.inputs)

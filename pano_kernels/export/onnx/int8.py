@@ -6,6 +6,7 @@ reported to find no INT8 kernel for them, or a wrong one.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -54,7 +55,7 @@ def convert(model: ir.Model, samples: Samples) -> None:
     if not all(each.batches for each in observers.values()):
         raise ValueError("calibration is empty; int8 needs some typical inputs")
 
-    def qdq(value: ir.Value, scale: npt.NDArray[np.float32], **axis: int) -> ir.Value:
+    def qdq(value: ir.Value, scale: npt.NDArray[np.float32], **axis: Any) -> ir.Value:
         qparams = editor.constant(scale), editor.constant(np.zeros_like(scale, np.int8))
         integers = editor.add("QuantizeLinear", value, *qparams, dtype=ir.DataType.INT8, **axis)
         return editor.add("DequantizeLinear", integers, *qparams, dtype=ir.DataType.FLOAT, **axis)

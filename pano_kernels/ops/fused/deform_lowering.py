@@ -47,8 +47,8 @@ def _count(end: int, like: Tensor) -> Tensor:
 
 def _offsets_and_masks(predictor: Tensor) -> tuple[Tensor, Tensor]:
     """Its rows, as [samples, 2, ...] with x first, and [samples, ...]."""
-    offsets, masks = predictor.split(2 * len(predictor) // 3)
-    return torch.stack([offsets[1::2], offsets[0::2]], 1), masks
+    end = 2 * len(predictor) // 3  # Slices, since the exporter does not fold a constant's split.
+    return torch.stack([predictor[1:end:2], predictor[0:end:2]], 1), predictor[end:]
 
 
 def dmlp(

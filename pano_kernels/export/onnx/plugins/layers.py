@@ -132,9 +132,10 @@ def _plugin_attention(value: Value) -> Arguments:
 
 def project_values(graph: Graph, node: Node) -> Value | None:
     """With one head, the output projection commutes with attention, and there are fewer values."""
-    if not (_is_linear(node) and is_sole(x := node.kwargs["input"])):
+    conv = match(node, fused.conv2d)
+    if not (_is_linear(node) and is_sole(x := conv["input"])):
         return None
-    given, conv = _plugin_attention(x), match(node, fused.conv2d)
+    given = _plugin_attention(x)
     if not given or given["heads"] != 1 or shape(node)[1] > shape(x)[1]:
         return None
     if math.prod(shape(given["value"])) >= math.prod(shape(x)):
