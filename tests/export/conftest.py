@@ -45,7 +45,5 @@ def path(tmp_path):
 
 
 @pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
-def runtime_build(request, tmp_path_factory):
-    if request.param == "gpu":
-        request.getfixturevalue("real_gpu")
-    return runtime_cases.build(tmp_path_factory, request.param)
+def runtime_build(request):
+    return runtime_cases.build(request, request.param)

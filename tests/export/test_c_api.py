@@ -33,8 +33,8 @@ def frames():
     return runtime_cases.frames()
 
 
-def test_the_example(stitcher, frames, tmp_path, tmp_path_factory):
-    build = runtime_cases.build(tmp_path_factory, "sanitized")
+def test_the_example(stitcher, frames, tmp_path, request):
+    build = runtime_cases.build(request, "sanitized")
     stitch_file, engine, weights = tmp_path / "m.stitch", tmp_path / "m.engine", torch.randn(5, 3)
     images = [tmp_path / f"{index}.ppm" for index in range(2)]
     for frame, image in zip(frames, images):
@@ -95,8 +95,8 @@ class Frame(ctypes.Structure):
     )
 
 
-def test_each_pixel_format_and_the_margins(stitcher, frames, tmp_path, tmp_path_factory):
-    api = ctypes.CDLL(runtime_cases.build(tmp_path_factory, "shim").library)
+def test_each_pixel_format_and_the_margins(stitcher, frames, tmp_path, request):
+    api = ctypes.CDLL(runtime_cases.build(request, "shim").library)
     write_stitch_file(stitcher, LABELS, tmp_path / "m.stitch", margin=9)
     pipeline = ctypes.c_void_p()
     assert api.pano_open(bytes(tmp_path / "m.stitch"), 0, ctypes.byref(pipeline)) == 0

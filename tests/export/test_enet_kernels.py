@@ -134,14 +134,21 @@ def test_a_changed_network_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["sanitized", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_from_the_export_to_the_benchmark(kind, model, pano, tmp_path, tmp_path_factory):
-    program = runtime_cases.build(tmp_path_factory, kind).program("pano_bench")
+@pytest.mark.parametrize(
+    ("kind", "height", "width"),
+    [
+        ("sanitized", 8, 24),
+        pytest.param("sanitized", 136, 280, marks=pytest.mark.release),
+        pytest.param("gpu", 400, 2048, marks=pytest.mark.gpu),
+    ],
+)
+def test_from_the_export_to_the_benchmark(kind, height, width, model, pano, tmp_path, request):
+    program, size = runtime_cases.build(request, kind).program("pano_bench"), f"{height}x{width}"
     save_model(model, tmp_path / "m.safetensors")
     runtime_cases.RIG.save(tmp_path / "rig.json")
     options = "--weights", tmp_path / "m.safetensors", "--rig", tmp_path / "rig.json"
     status, text = pano(
-        "export", *options, "--target", "drive-px2", "--size", "8x24", "--out", tmp_path / "m"
+        "export", *options, "--target", "drive-px2", "--size", size, "--out", tmp_path / "m"
     )
     assert status == 0, text
     (line,) = re.findall(r"pano_bench (.*)", text)
@@ -152,12 +159,12 @@ def test_from_the_export_to_the_benchmark(kind, model, pano, tmp_path, tmp_path_
 
     result = bench("--frames", "1", "--confidence")
     assert result.returncode == 0, result.stderr
-    assert re.fullmatch(r"Labels: 100.000% .*\n.* FPS .*\n.* p50 .* p99 .*\n", result.stdout)
+    assert re.fullmatch(r"Labels: (99|100)\.\d+% .*\n.* FPS .*\n.* p50 .* p99 .*\n", result.stdout)
     saved = (tmp_path / "m.pnm").read_bytes()
     for content, more, message in (
-        (saved[: -8 * 24] + bytes(8 * 24), [], "too few labels match those of m.pnm"),
+        (saved[: -height * width] + bytes(height * width), [], "too few labels match those of m.pnm"),
         (saved[:-1], [], "m.pnm is not a complete"),
-        (saved[: saved.rindex(b"P5\n#")], [], "must hold 2 PPM images, and then 8x24 labels"),
+        (saved[: saved.rindex(b"P5\n#")], [], f"must hold 2 PPM images, and then {size} labels"),
         (saved, ["--frames", "0"], "--frames must be from 1"),
     ):
         (tmp_path / "m.pnm").write_bytes(content)

@@ -19,12 +19,14 @@ LABELS = [0, 1, 255, 2, 3]
 FLOAT, HALF, INT32, UINT8 = 0, 1, 3, 5  # TensorRT's DataType
 
 
-def build(tmp_path_factory, kind):
+def build(request, kind):
     """Once for all of a run's workers. Only "shim" and "gpu" load into Python."""
-    base = tmp_path_factory.getbasetemp()
+    base = request.getfixturevalue("tmp_path_factory").getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"runtime-{kind}"
-    if kind == "gpu" and not build_native.find_nvcc():
-        pytest.skip("needs nvcc")
+    if kind == "gpu":
+        request.getfixturevalue("real_gpu")
+        if not build_native.find_nvcc():
+            pytest.skip("needs nvcc")
     with open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if kind == "shim":
