@@ -68,7 +68,12 @@ class _Plugin:
 
     def deform_conv(self):
         halo = self._sampling_halo(*map(self.given.get, ("kernel_size", "stride", "dilation")))
-        return self._flops("weight"), halo, 0 if self.given["channels_last"][0] else 2 * self.x
+        channels = self.given["channels"]
+        in_quads = all(
+            channels // self.given[each] % 4 == 0 for each in ("groups", "offset_groups")
+        )
+        is_copied = in_quads and not self.given["channels_last"][0]
+        return self._flops("weight"), halo, 2 * self.x * is_copied
 
     def deform_layer(self):
         channels, side, stride = map(self.given.get, ("channels", "kernel_size", "stride"))
@@ -84,7 +89,7 @@ class _Plugin:
         keys = math.prod(key_dims[1:3] if self.given["channels_last"][1] else key_dims[2:])
         passes = -(-self.outputs // (self.given["heads"] * layers.TILE_VALUES))
         flops = 2 * self.pixels * keys * (passes * depth + self.outputs)
-        repacked = 4 * key_dims[0] * keys * (depth + self.outputs)
+        repacked = 4 * key_dims[0] * keys * (passes * depth + self.outputs)
         return flops + passes * self._flops("query"), 0, 2 * repacked
 
     def feed_forward(self):

@@ -26,6 +26,13 @@ def test_the_whole_suite(folder):
     )
 
 
+@pytest.mark.release
+def test_an_exported_network_on_the_plugins(folder):
+    sanitized.build_shim(folder)
+    arguments = "-m", "release", "tests/ops/test_exported_plugins.py"
+    sanitized.assert_passes(sanitized.run_tests(folder, *arguments), at_least=1)
+
+
 @pytest.mark.parametrize(
     ("header", "original", "planted", "symptom"),
     [

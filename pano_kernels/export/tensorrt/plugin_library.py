@@ -12,7 +12,7 @@ from pano_kernels.export.onnx.plugins import kernels, nodes
 from pano_kernels.export.tensorrt import installation
 
 NAMES = tuple(kernels.KERNELS)
-VARIABLE, USUAL_PATH = "PANO_PLUGIN_LIBRARY", "build/tensorrt/libpano_plugins.so"
+VARIABLE, USUAL_PATH = "PANO_PLUGIN_LIBRARY", "build/libpano_plugins.so"
 RTX_REFUSAL = "TensorRT-RTX takes no plugins"
 
 

@@ -188,7 +188,7 @@ def load(op_type: str, attributes: Iterable[ir.Attr], input_count: int) -> Kerne
             "upgrade pano-kernels, or export the file again"
         )
     kernel, count = KERNELS[op_type](given), input_count + 1
-    flags: Sequence[int] = given.get("channels_last", [0] * count)
+    flags: Sequence[int] = [0] * count if op_type == nodes.STITCH else given["channels_last"]
     if len(flags) != count:
         raise ValueError(f"channels_last needs {count} flags, and has {len(flags)}")
 
