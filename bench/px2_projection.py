@@ -55,7 +55,7 @@ def network_flops(width):
 
 
 def count(library, network, stitcher, margin, format, confidence):
-    """The launches, the cost, and the bytes of constants that a launch's blocks share."""
+    """The cost, and the bytes of constants that a launch's blocks share."""
     stitch = network.with_suffix(".stitch")
     write_stitch_file(stitcher, range(CLASSES), stitch, margin=margin)
     sizes = [each.size_hw for each in stitcher.sources]
@@ -63,13 +63,13 @@ def count(library, network, stitcher, margin, format, confidence):
     frames = [torch.randint(256, each, dtype=torch.uint8) for each in shapes]
     with Runtime(stitch, network, library=library, confidence=confidence) as runtime:
         results = runtime(frames, format)
-    ctypes.CDLL(library).shim_take_traffic(totals := (ctypes.c_longlong * 5)())
-    launches, *moved, shared = totals
+    ctypes.CDLL(library).shim_take_traffic(totals := (ctypes.c_longlong * 4)())
+    *moved, shared = totals
     cost = projection.CostCounter()
     cost.bytes = sum(moved) + sum(each.nbytes for each in results if each is not None)
     # A byte of a frame lies under at most four box filters.
     cost.flops = network_flops(WIDTH + 2 * margin) + 2 * 4 * sum(each.numel() for each in frames)
-    return launches, cost, shared
+    return cost, shared
 
 
 def traffic(folder):
@@ -80,18 +80,18 @@ def traffic(folder):
     library, network = counting_library(folder), folder / "model.enet"
     enet_file.write(create_model("enet", CLASSES), network)
     slowdown, missed = projection.fitted_slowdown(), []
-    rows = [("Frames", "Launches", "GFLOP", "MB", "FPS", "MB from L2", "FPS without it")]
+    rows = [("Frames", "GFLOP", "MB", "FPS", "MB from L2", "FPS without it")]
     for name, *case in (
         ("One RGB image", *image, "rgb", False),
         ("Six RGB cameras, 360°", *rig, "rgb", False),
         ("Six NV12 cameras, 360°, with confidence", *rig, "nv12_bt601", True),
     ):
-        launches, cost, shared = count(library, network, *case)
+        cost, shared = count(library, network, *case)
         moved, fps = cost.bytes, 1 / (cost.seconds_at_peak(projection.DRIVE_PX2) @ slowdown)
         cost.bytes += shared
         uncached = 1 / (cost.seconds_at_peak(projection.DRIVE_PX2) @ slowdown)
         figures = f"{cost.flops / 1e9:.1f}", round(moved / 1e6), f"{fps:.1f}"
-        rows.append((name, launches, *figures, round(shared / 1e6), f"{uncached:.1f}"))
+        rows.append((name, *figures, round(shared / 1e6), f"{uncached:.1f}"))
         if moved > MOST_BYTES or fps < LEAST_FPS:
             missed.append(f"{name}: over {MOST_BYTES / 1e9} GB, or under {LEAST_FPS} FPS")
     return rows, missed

@@ -119,7 +119,7 @@ class Runtime:
         described = (_Frame * len(tensors))()
         for index, x in enumerate(tensors):
             height, width = len(x) if x.dim() == 3 else len(x) // 3 * 2, x.shape[1]
-            described[index] = x.data_ptr(), None, height, width, x.stride(0), _FORMATS[format]
+            described[index] = _Frame(x.data_ptr(), 0, height, width, x.stride(0), _FORMATS[format])
         on_gpu = self._device.type == "cuda"
         stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream if on_gpu else 0)
         with self._lock:
@@ -157,7 +157,12 @@ class Runtime:
 
     def _tensor(self, index: int, frame: Frame, format: str) -> Tensor:
         """With dense rows, at any pitch."""
-        x = frame if isinstance(frame, Tensor) else torch.from_numpy(np.require(frame, None, "CW"))
+        # Torch takes no array that is read-only, or has a negative stride.
+        x = (
+            frame
+            if isinstance(frame, Tensor)
+            else torch.as_tensor(np.require(frame, None, ["C", "W"]))
+        )
         if format.startswith("nv12"):
             shape, fits = "[H·3/2, W]", x.dim() == 2 and len(x) % 3 == 0
         else:

@@ -162,7 +162,11 @@ def test_from_the_export_to_the_benchmark(kind, height, width, model, pano, tmp_
     assert re.fullmatch(r"Labels: (99|100)\.\d+% .*\n.* FPS .*\n.* p50 .* p99 .*\n", result.stdout)
     saved = (tmp_path / "m.pnm").read_bytes()
     for content, more, message in (
-        (saved[: -height * width] + bytes(height * width), [], "too few labels match those of m.pnm"),
+        (
+            saved[: -height * width] + bytes(height * width),
+            [],
+            "too few labels match those of m.pnm",
+        ),
         (saved[:-1], [], "m.pnm is not a complete"),
         (saved[: saved.rindex(b"P5\n#")], [], f"must hold 2 PPM images, and then {size} labels"),
         (saved, ["--frames", "0"], "--frames must be from 1"),

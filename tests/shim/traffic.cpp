@@ -15,7 +15,6 @@ struct Sector {
 };
 
 struct Totals {
-  long long launches;
   long long written;          // once for each block that writes it
   long long feature_maps;     // read, once for each block: halos count, and no cache helps
   long long constants;        // what no kernel wrote, once for each launch: weights, tables, frames
@@ -32,7 +31,7 @@ inline void touch(uintptr_t address, size_t bytes, bool writes) {
   if (offset >= kArenaBytes) return;
   if (blockIdx.x != block_index) {
     ++block;
-    if (blockIdx.x < block_index) ++totals.launches, first_block_of_launch = block;
+    if (blockIdx.x < block_index) first_block_of_launch = block;
     block_index = blockIdx.x;
   }
   for (size_t i = offset / kSectorBytes; i <= (offset + bytes - 1) / kSectorBytes; ++i) {

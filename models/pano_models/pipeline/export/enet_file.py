@@ -42,7 +42,7 @@ def _slope(activation: nn.Module | None, channels: int) -> Tensor:
 
 
 def _folded(conv: nn.Module, norm: nn.Module, activation: nn.Module | None = None) -> _Filter:
-    weight = conv.get_parameter("weight")
+    weight: Tensor = conv.get_parameter("weight")
     weight = weight.transpose(0, 1) if isinstance(conv, nn.ConvTranspose2d) else weight
     scale, bias = _affine(norm)
     return weight * scale.view(-1, 1, 1, 1), bias, _slope(activation, len(bias))
