@@ -130,6 +130,17 @@ def test_plugins_and_the_runtimes_files(pano, street, labels, path):
         assert header == [1, 3, 32, 160, 0]
 
 
+def test_a_px2_export_keeps_its_stitch_file(pano, path):
+    theirs = [path.with_suffix(each) for each in (".prototxt", ".stitch")]
+    for each in theirs:
+        each.write_bytes(b"PANOSTCH")
+    options = "--size", "16x16", "--plugins"
+    assert (
+        "model.onnx.stitch" in pano("export", "--weights", demo.WEIGHTS, "--out", path, *options)[1]
+    )
+    assert {each.read_bytes() for each in theirs} == {b"PANOSTCH"}
+
+
 def test_int8_reports_agreement_and_an_engine_finds_its_classes(
     street, export_to, path, monkeypatch
 ):

@@ -3,6 +3,7 @@
 import collections
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -48,7 +49,9 @@ def write(model: Segmenter, source: Source, wrap: bool, options: ExportOptions) 
     if engine.exists() and not out.exists():
         raise ValueError(f"{engine} exists, and is no earlier export; choose another --out")
     found = source.find(options.calibration) if options.calibration else []
-    stitch_file, frame_file = out.with_suffix(".stitch"), out.with_suffix(saved_frame.SUFFIX)
+    # An export for the DRIVE PX2 may have the same name, and keeps its own two files.
+    stem = out if out.with_suffix(".prototxt").exists() else out.with_suffix("")
+    stitch_file, frame_file = Path(f"{stem}.stitch"), Path(f"{stem}{saved_frame.SUFFIX}")
     rig = source.stitching
     whole = rig is not None if options.pipeline is None else options.pipeline
     if rig and rig.options.match_exposure and not whole:
