@@ -62,8 +62,8 @@ struct PixelThread {
 };
 
 // The corners of one output pixel in one entry of the batch.
-struct Corners : BilinearTaps<ScalarLanes> {
-  PANO_INLINE Corners(const Remap& r, Index entry, Index pixel)
+struct RemapCorners : BilinearTaps<ScalarLanes> {
+  PANO_INLINE RemapCorners(const Remap& r, Index entry, Index pixel)
       : BilinearTaps<ScalarLanes>(r.coords[entry * r.coords_step + 2 * pixel],
                                   r.coords[entry * r.coords_step + 2 * pixel + 1], r.image,
                                   r.wrap) {}
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) remap_bilinear_kernel(RemapParams pa
   const Remap& r = params.remap;
   const PixelThread t(params.grid);
   if (t.pixel >= r.pixels) return;
-  const Corners at(r, t.entry, t.pixel);
+  const RemapCorners at(r, t.entry, t.pixel);
   const float filling = at.filling(r.fill, sizeof(T) == 1);
   float weights[4];
   corner_weights(at.y.fraction, at.x.fraction, 1.0f, weights);
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads) remap_nearest_kernel(RemapParams par
   const Remap& r = params.remap;
   const PixelThread t(params.grid);
   if (t.pixel >= r.pixels) return;
-  Corners at(r, t.entry, t.pixel);
+  RemapCorners at(r, t.entry, t.pixel);
   at.move_to_nearest();
   const T* source = static_cast<const T*>(r.image.view.data) + at.index(r.image.view, t.entry, 0);
   t.for_each_channel(r.channels, [&](int c) {
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kThreads) remap_scatter_kernel(RemapParams par
   const Remap& r = params.remap;
   const PixelThread t(params.grid);
   if (t.pixel >= r.pixels) return;
-  Corners at(r, t.entry, t.pixel);
+  RemapCorners at(r, t.entry, t.pixel);
   float weights[4] = {1};
   if (r.nearest) {
     at.move_to_nearest();
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kThreads) remap_coords_gradient_kernel(RemapPa
   const float fill = fill_for_slopes(r.fill);
   float along_x = 0, along_y = 0;
   for (Index entry = t.entry; entry < end; ++entry) {
-    const Corners at(r, entry, t.pixel);
+    const RemapCorners at(r, entry, t.pixel);
     t.for_each_channel(r.channels, [&](int c) {
       const float* plane =
           static_cast<const float*>(r.image.view.data) + c * r.image.view.stride[1];

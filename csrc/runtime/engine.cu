@@ -31,6 +31,7 @@ class EngineNetwork : public Network {
   }
 
   bool takes_frames() const override { return takes_frames_; }
+  int row_alignment() const override { return takes_words_ ? 4 : 1; }
 
   void enqueue(void* const* inputs, const LabelImage& labels, cuda::Queue queue) override {
     for (size_t i = 0; i < addresses_.size(); ++i)
@@ -47,16 +48,19 @@ class EngineNetwork : public Network {
   Index output_pixels() const { return Index(output_.height) * output_.width; }
 
   void match_inputs(const std::vector<Binding>& inputs, const StitchFile& stitch) {
-    takes_frames_ = inputs.size() > 1 || inputs[0].type.find("uint8") == 0;
+    takes_words_ = inputs[0].type.find("int32") == 0;  // TensorRT gives a plugin no bytes.
+    takes_frames_ = takes_words_ || inputs.size() > 1 || inputs[0].type.find("uint8") == 0;
     if (takes_frames_ && int(inputs.size()) != stitch.header.cameras) {
       refuse("the engine takes " + std::to_string(inputs.size()) +
              " frames, but the .stitch file has " + std::to_string(stitch.header.cameras) +
              " cameras; they come from different exports");
     }
     for (int i = 0; i < int(inputs.size()); ++i) {
+      const int height = stitch.frame_side(i, 0), width = stitch.frame_side(i, 1);
       const std::string expected =
-          takes_frames_
-              ? tensor_type("uint8", {1, stitch.frame_side(i, 0), stitch.frame_side(i, 1), 3})
+          takes_words_ ? tensor_type("int32", {1, height, cuda::ceil_div(3 * Index(width), 4)})
+          : takes_frames_
+              ? tensor_type("uint8", {1, height, width, 3})
               : tensor_type("float32", {1, 3, stitch.header.height, stitch.input_width()});
       if (inputs[i].type != expected) refuse_binding(inputs[i], expected);
     }
@@ -76,7 +80,7 @@ class EngineNetwork : public Network {
 
   std::unique_ptr<TensorRt> engine_;
   std::vector<void*> addresses_;
-  bool takes_frames_;
+  bool takes_frames_, takes_words_;
   EngineOutput output_;  // with no classes if it is labels
   DeviceArray<float> memory_;
 };

@@ -38,9 +38,9 @@ Frame described(const pano_pipeline& pipeline, const pano_runtime_frame& frame, 
   return {luma, chroma_of(frame), colours_of(frame.format)};
 }
 
-void copy_rows(void* target, const void* source, size_t source_pitch, size_t row_bytes, int rows,
-               cudaMemcpyKind kind, cuda::Queue queue) {
-  cuda::check(cudaMemcpy2DAsync(target, row_bytes, source, source_pitch, row_bytes, rows, kind,
+void copy_rows(void* target, size_t target_pitch, const void* source, size_t source_pitch,
+               size_t row_bytes, int rows, cudaMemcpyKind kind, cuda::Queue queue) {
+  cuda::check(cudaMemcpy2DAsync(target, target_pitch, source, source_pitch, row_bytes, rows, kind,
                                 static_cast<cudaStream_t>(queue.stream)),
               "copying a frame");
 }
@@ -65,11 +65,11 @@ pano_runtime_frame upload_frame(const pano_runtime_frame& frame, unsigned char* 
                                 cuda::Queue queue) {
   const size_t depth = is_nv12(frame) ? 1 : frame.format >= PANO_RGBA ? 4 : 3;
   const size_t row_bytes = depth * frame.width;
-  copy_rows(staging, frame.pixels, frame.row_bytes, row_bytes, frame.height, cudaMemcpyHostToDevice,
-            queue);
+  copy_rows(staging, row_bytes, frame.pixels, frame.row_bytes, row_bytes, frame.height,
+            cudaMemcpyHostToDevice, queue);
   if (is_nv12(frame)) {
-    copy_rows(staging + frame.height * row_bytes, chroma_of(frame), frame.row_bytes, row_bytes,
-              frame.height / 2, cudaMemcpyHostToDevice, queue);
+    copy_rows(staging + frame.height * row_bytes, row_bytes, chroma_of(frame), frame.row_bytes,
+              row_bytes, frame.height / 2, cudaMemcpyHostToDevice, queue);
   }
   return {staging, nullptr, frame.height, frame.width, row_bytes, frame.format};
 }
@@ -92,17 +92,18 @@ void stitch_frames(const pano_pipeline& pipeline, const pano_runtime_frame* fram
 }
 
 void copy_frames_as_rgb(const pano_pipeline& pipeline, const pano_runtime_frame* frames,
-                        void* const* outputs, cuda::Queue queue) {
+                        void* const* outputs, int alignment, cuda::Queue queue) {
   for (int i = 0; i < pipeline.file.header.cameras; ++i) {
     const pano_runtime_frame& frame = frames[i];
+    const size_t pitch = rgb_row_bytes(frame.width, alignment);
     if (frame.format == PANO_RGB) {
-      copy_rows(outputs[i], frame.pixels, frame.row_bytes, 3 * size_t(frame.width), frame.height,
-                cudaMemcpyDeviceToDevice, queue);
+      copy_rows(outputs[i], pitch, frame.pixels, frame.row_bytes, 3 * size_t(frame.width),
+                frame.height, cudaMemcpyDeviceToDevice, queue);
       continue;
     }
     const RgbCopy copy = {described(pipeline, frame, i),
                           unsigned(cuda::ceil_div(frame.width, cuda::kThreads)),
-                          static_cast<unsigned char*>(outputs[i])};
+                          static_cast<unsigned char*>(outputs[i]), Index(pitch)};
     cuda::launch("to_rgb", is_nv12(frame) ? to_rgb_kernel<true> : to_rgb_kernel<false>,
                  Index(frame.height) * copy.strips, copy, queue);
   }

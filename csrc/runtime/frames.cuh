@@ -82,6 +82,7 @@ struct RgbCopy {
   Frame frame;
   unsigned strips;        // blocks across a row
   unsigned char* output;  // [height, width, 3]
+  Index row_bytes;
 };
 
 template <bool Nv12>
@@ -100,7 +101,7 @@ __global__ void __launch_bounds__(cuda::kThreads) to_rgb_kernel(RgbCopy copy) {
   }
 #pragma unroll
   for (int c = 0; c < 3; ++c)
-    cuda::from_float(copy.output + 3 * (Index(y) * frame.image.width + x) + c, rgb[c]);
+    cuda::from_float(copy.output + y * copy.row_bytes + 3 * x + c, rgb[c]);
 }
 
 }  // namespace runtime

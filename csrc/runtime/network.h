@@ -17,6 +17,9 @@ class Network {
   // Whether its inputs are each camera's RGB frame, and not the one stitched image.
   virtual bool takes_frames() const = 0;
 
+  // To which it pads each row of those frames, in bytes.
+  virtual int row_alignment() const { return 1; }
+
   // Calls share the network's memory, so all go on one stream.
   virtual void enqueue(void* const* inputs, const LabelImage& labels, cuda::Queue queue) = 0;
 };

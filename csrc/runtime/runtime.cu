@@ -87,9 +87,10 @@ struct pano_runtime {
   void allocate(Slot& slot, bool confidence) const {
     const StitchFile& file = pipeline->file;
     for (int i = 0; i < file.header.cameras; ++i) {
-      const size_t pixels = size_t(file.frame_side(i, 0)) * file.frame_side(i, 1);
-      if (host_frames) slot.staging[i] = slot.allocate(kMaxPixelBytes * pixels);
-      if (network->takes_frames()) slot.inputs[i] = slot.allocate(3 * pixels);
+      const size_t height = file.frame_side(i, 0), width = file.frame_side(i, 1);
+      if (host_frames) slot.staging[i] = slot.allocate(kMaxPixelBytes * height * width);
+      if (network->takes_frames())
+        slot.inputs[i] = slot.allocate(height * rgb_row_bytes(width, network->row_alignment()));
     }
     if (!network->takes_frames()) slot.inputs[0] = slot.allocate(3 * sizeof(float) * file.pixels());
     slot.labels.allocate(size_t(file.header.height) * file.header.width);
@@ -118,7 +119,7 @@ struct pano_runtime {
     for (int i = 0; i < pipeline->file.header.cameras; ++i)
       on_device[i] = host_frames ? upload_frame(frames[i], slot.staging[i], queue) : frames[i];
     if (network->takes_frames()) {
-      copy_frames_as_rgb(*pipeline, on_device, slot.inputs, queue);
+      copy_frames_as_rgb(*pipeline, on_device, slot.inputs, network->row_alignment(), queue);
     } else {
       stitch_frames(*pipeline, on_device, static_cast<float*>(slot.inputs[0]), queue);
     }

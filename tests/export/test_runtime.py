@@ -92,6 +92,17 @@ def test_an_engine_that_stitches_gets_each_frame_as_rgb(format, open_runtime, st
     assert confidence is None
 
 
+@pytest.mark.parametrize("format", ["rgb", "bgra"])
+def test_the_stitch_plugin_gets_rows_of_whole_words(format, open_runtime, stitcher):
+    frames, rgb = encoded(format)
+    inputs = (INT32, 32, 36), (INT32, 90, 113)  # The second has two spare bytes a row.
+    labels, _ = open_runtime((INT32, 19, 70), inputs)(frames, format)
+    rows = [F.pad(x.flatten(1).float(), (0, spare), value=-1) for x, spare in zip(rgb, (0, 2))]
+    expected = torch.cat([each.flatten() for each in rows])[::11][: 19 * 70].view(19, 70)
+    is_pixel = (expected >= 0).numpy()
+    assert np.array_equal(labels[is_pixel], stitcher.mask(expected).numpy()[is_pixel])
+
+
 def test_an_engine_that_gives_labels(open_runtime, stitcher):
     labels, _ = open_runtime((INT32, 19, 88))(rgb := cases.frames())
     assert np.array_equal(labels, stitcher.mask(logits_of(stitcher, rgb).argmax(0)))
