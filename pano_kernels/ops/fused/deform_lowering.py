@@ -27,14 +27,13 @@ class Sampler(NamedTuple):
 
         Both axes share each operator, since splitting and stacking them would cost four passes.
         """
-        width, is_y = self.width + self.wrap, 1 - is_x
-        # Positions from the centre are the smallest, and so the most precise.
-        position = offset.clamp(-self.limit, self.limit) + (rows - (self.height - 1) / 2) * is_y
-        position = position + (columns - (width - 1) / 2) * is_x
+        is_y = 1 - is_x
+        position = offset.clamp(-self.limit, self.limit) + rows * is_y + columns * is_x
         if self.wrap:
-            turns = ((position + (width - 1) / 2) * (is_x / self.width)).floor()
-            position = position - turns * self.width
-        return position / (is_x * (width / 2) + is_y * (self.height / 2))
+            position = position - (position * (is_x / self.width)).floor() * self.width
+        # Centred only now: a runtime's way back to pixels then rounds no second time.
+        sides = is_x * (self.width + self.wrap) + is_y * self.height
+        return (position + (1 - sides) / 2) / (sides / 2)
 
 
 def _sample(images: Tensor, grid: Tensor) -> Tensor:
