@@ -20,7 +20,7 @@ from pano_kernels.export import caffe, targets
 from pano_kernels.export.onnx import graphs, tracing, writer
 from pano_kernels.geometry import Cylinder, Stitcher
 from pano_models import create_model
-from pano_models.deployment import Pipeline
+from pano_models.pipeline.graphs import Logits, Pipeline
 from pano_models.sizes import parse_size
 
 PUBLISHED_FPS, PUBLISHED_SIZE = {"erfnet": 32.3, "fanet": 67.7, "danet": 17.2}, (400, 2048)
@@ -88,23 +88,30 @@ def fitted_slowdown():
     return np.array([1, (1 - compute) @ memory / (memory @ memory)])
 
 
-def deployed_cost(name, size, rig, precision, plugins):
-    """Of `pano export --pipeline` or `--rig` in the C++ runtime, and its bytes by cause."""
+def deployed_cost(name, size, rig, pipeline, precision, plugins):
+    """Of what `pano export` writes with these options, in the C++ runtime, and its bytes."""
     model = create_model(name)
     for parameter in model.parameters():  # The exporter would drop a branch that is scaled by 0.
         torch.nn.init.uniform_(parameter, 0.5, 1)
-    stitcher = rig and Stitcher(rig, Cylinder(*size[::-1]))
+    stitcher, pixels = rig and Stitcher(rig, Cylinder(*size[::-1])), math.prod(size)
     sizes = [camera.size_hw for camera in rig.cameras] if rig else [size]
     frames = [torch.zeros(1, *each, 3, dtype=torch.uint8) for each in sizes]
-    module, frames = tracing.on_cpu(Pipeline(model, stitcher, wrap=bool(rig)), frames)
+    around = sum(each.nbytes for each in frames) + 2 * pixels  # and the labels, with their mask
+    if pipeline:  # The runtime copies each frame into the engine, and reads int32 labels.
+        module, inputs = Pipeline(model, stitcher, wrap=bool(rig)), frames
+        around += sum(each.nbytes for each in frames) + 4 * pixels
+    else:  # It stitches into the input, and reads the logits.
+        module, inputs = Logits(model, wrap=bool(rig)), [torch.zeros(1, 3, *size)]
+        around += sum(each.nbytes for each in stitcher.lut[:3]) if rig else 3 * 4 * pixels
+        around += 4 * pixels * (3 + model.classes.output_count)
     lowered = writer.lowered_graph(
-        module, frames, targets.named("gtx1080ti"), precision, None, plugins
+        *tracing.on_cpu(module, inputs), targets.named("gtx1080ti"), precision, None, plugins
     )
-    lowered.graph.outputs.pop()  # the logits, which only the check reads
+    if pipeline:
+        lowered.graph.outputs.pop()  # the logits, which only the check reads
     graphs.prune(lowered)
     flops, int8_flops, moved = onnx_cost.count(lowered.graph, precision == "int8")
-    # It copies each frame into the engine, and narrows the labels under its mask.
-    moved["runtime"] = 2 * sum(each.nbytes for each in frames) + (4 + 1 + 1) * math.prod(size)
+    moved["runtime"] = around
     return Cost(flops, int8_flops, moved.total()), moved
 
 
@@ -121,9 +128,11 @@ def main():
     parser.add_argument("networks", nargs="*", default=NETWORKS)
     parser.add_argument("--size", default="400x2048", help="of the labels")
     parser.add_argument("--rig", action="store_true", help="six 900×1600 cameras, over 360°")
+    parser.add_argument("--no-pipeline", action="store_true", help="the runtime stitches")
     parser.add_argument("--bytes", action="store_true", help="also print where the bytes go")
     options = parser.parse_args()
     size, slowdown = parse_size("--size", options.size), fitted_slowdown()
+    rig = SIX if options.rig else None
 
     def fps(cost, gpu):
         return f"{1 / (cost.seconds_at_peak(gpu) @ slowdown):.0f}"
@@ -133,14 +142,14 @@ def main():
     for name in options.networks:
         for plugins in (False, True):
             (cost, moved), (in_int8, _) = (
-                deployed_cost(name, size, SIX if options.rig else None, precision, plugins)
+                deployed_cost(name, size, rig, not options.no_pipeline, precision, plugins)
                 for precision in ("float32", "int8")
             )
             rates = fps(cost, GTX_1080_TI), fps(in_int8, GTX_1080_TI), fps(cost, RTX_4090)
             print_row(name, "plugins" if plugins else "standard", *totals(cost), *rates)
             if options.bytes:
                 print(", ".join(f"{kind} {n / 1e6:,.0f}" for kind, n in (+moved).most_common()))
-    if as_caffe := [each for each in NETWORKS[:2] if each in options.networks and not options.rig]:
+    if as_caffe := [each for each in NETWORKS[:2] if each in options.networks and not rig]:
         print_row("Caffe graph", "GFLOP", "MB", "DRIVE PX2")
     for name in as_caffe:
         cost = caffe_cost(name, size)
