@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,11 +46,16 @@ def pytest_configure(config):
         config.add_cleanup(stack.close)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("--backends"):
         prefixes = tuple(wanted.split(","))
         items[:] = [item for item in items if _target(item).startswith(prefixes)]
     for item in items:
+        is_interpreted = _target(item) == "triton" and not torch.cuda.is_available()
+        is_drawn = zlib.crc32(item.name.encode()) % 3 == 0
+        if is_interpreted and item.get_closest_marker("sampled") and not is_drawn:
+            item.add_marker(pytest.mark.release)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("compiler_stack") and _LACKS_COMPILER_STACK:
@@ -61,6 +67,26 @@ def _target(item):
     """A GPU test that names no backend counts among those of cuda."""
     named = getattr(item, "callspec", None) and item.callspec.params.get("backend")
     return named or ("cuda" if item.get_closest_marker("gpu") else "")
+
+
+def _patch_once_a_launch(monkeypatch):
+    """Triton's interpreter patches its language again at each call, for a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in modules:
+            modules.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch_afresh(*args, **kwargs):
+        modules.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 @pytest.fixture(params=TARGETS)
@@ -81,6 +107,8 @@ def backend(request, monkeypatch):
         from pano_kernels.ops._core import triton_launch
 
         triton_launch.forget_launches()
+        if device == "cpu":
+            _patch_once_a_launch(monkeypatch)
         # Compiling every configuration for every test takes too long; test_triton.py has them all.
         if not request.node.get_closest_marker("tuned"):
             first = lambda kernel, layer: kernel.candidates(layer)[:1]  # noqa: E731

@@ -16,6 +16,7 @@ from pano_models.street.folders import three_cameras
 from support import lively, published
 
 EACH_KIND = "trans4pass_tiny trans4pass_plus_tiny segformer_b0 danet fanet erfnet enet".split()  # noqa: SIM905
+SLOW = "trans4pass_plus_tiny", "segformer_b0", "danet"
 BUILDS = {"float16": "modern", "int8": "gtx1080ti", "float32": "gtx1080ti"}
 
 
@@ -50,7 +51,7 @@ def network(name, request, tmp_path):
 @pytest.mark.parametrize(
     ("name", "size"),
     [
-        *((name, (72, 200)) for name in EACH_KIND),
+        *(pytest.param(x, (72, 200), marks=[pytest.mark.release] * (x in SLOW)) for x in EACH_KIND),
         *(pytest.param(name, (400, 2048), marks=pytest.mark.release) for name in list_models()),
     ],
     ids=str,

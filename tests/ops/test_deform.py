@@ -22,6 +22,7 @@ def test_random_geometries(backend, seed):
 
 @kinds
 @pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.sampled
 def test_whole_pixel_offsets(backend, conv, wrap):
     conv = dataclasses.replace(conv, wrap=wrap)
     operands = conv.operands()
@@ -50,6 +51,7 @@ def test_whole_pixel_offsets(backend, conv, wrap):
         "big_mlp",
     ],
 )
+@pytest.mark.sampled
 def test_extreme_shapes(backend, conv):
     conv.check(backend)
 
@@ -110,6 +112,7 @@ def test_half_inputs_keep_float32_offsets(backend):
 
 @kinds
 @pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.sampled
 def test_huge_offsets_sample_zero(backend, conv, wrap):
     conv = dataclasses.replace(conv, wrap=wrap)
     operands = conv.operands()
@@ -159,6 +162,7 @@ def test_samples_outside_ignore_an_infinite_image(backend, conv):
 
 
 @kinds
+@pytest.mark.sampled
 def test_broadcast_offsets(backend, conv):
     operands = conv.operands()
     shape = operands["offset"].shape

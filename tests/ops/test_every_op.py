@@ -29,6 +29,7 @@ def test_smallest_of_each_kind(backend, case):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_types_and_layouts(backend, case, dtype, layout):
     output = case.check(backend, dtype=dtype, layout=layout)["output"]
     if output.dim() == 4:
@@ -45,6 +46,7 @@ def test_types_and_layouts(backend, case, dtype, layout):
         for name in CASES[kind].operands()
     ],
 )
+@pytest.mark.sampled
 def test_one_gradient_alone(backend, kind, wanted):
     assert set(CASES[kind].check(backend, wanted=[wanted])) == {"output", wanted}
 
@@ -58,6 +60,7 @@ def test_one_gradient_alone(backend, kind, wanted):
         if tensor.dim() == 4
     ],
 )
+@pytest.mark.sampled
 def test_one_operand_channels_last(backend, kind, name):
     case = CASES[kind]
 
@@ -77,6 +80,7 @@ def test_random_shapes_and_strides(backend, seed):
 
 
 @every_case
+@pytest.mark.sampled
 def test_broadcast_gradient(backend, case):
     def total(function):
         return lambda **operands: function(**operands).sum()
@@ -85,6 +89,7 @@ def test_broadcast_gradient(backend, case):
 
 
 @every_case
+@pytest.mark.sampled
 def test_deterministic_mode_is_right(backend, case, deterministic):
     """Torch also fills fresh memory with NaN in this mode, which shows what is left unwritten."""
     case.check(backend)

@@ -145,7 +145,7 @@ def test_frozen_weights_are_packed_once(backend, layer, monkeypatch):
     ],
     ids=["stem", "dpe64", "dpe512", "dmlp"],
 )
-def test_the_layers_of_a_panorama(backend, layer, dtype):
+def test_the_layers_of_a_panorama(backend, layer, dtype, real_gpu):
     operands = layer.operands(dtype)
     output = run(backend, layer, operands, "channels_last")
     compare.assert_close(output, layer.oracle(operands))

@@ -27,6 +27,7 @@ RECORDED = Conv(3, 4, (3, 4), (1, 2), batch=1), Position(), Channel(), Fast()
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.parametrize("index", [1, 2, 3])
+@pytest.mark.sampled
 def test_later_configurations(backend, case, index, monkeypatch):
     def configs(kernel, layer):
         variants = (

@@ -6,23 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from support.deform import Conv
-
-# In the order of pano_activation_kind: parameters for so many channels, and torch's own function.
-ACTIVATIONS = {
-    "": (None, lambda x, _: x),
-    "relu": (None, lambda x, _: F.relu(x)),
-    "prelu": (lambda channels: torch.linspace(-1, 1, channels), F.prelu),
-    "clamp": (lambda _: torch.tensor([-0.5, 1.0]), lambda x, _: F.hardtanh(x, -0.5, 1.0)),
-    "gelu": (None, lambda x, _: F.gelu(x)),
-    "gelu_tanh": (None, lambda x, _: F.gelu(x, approximate="tanh")),
-    "silu": (None, lambda x, _: F.silu(x)),
-    "hardswish": (None, lambda x, _: F.hardswish(x)),
-    "sigmoid": (None, lambda x, _: torch.sigmoid(x)),
-    "hardsigmoid": (None, lambda x, _: F.hardsigmoid(x)),
-    "tanh": (None, lambda x, _: torch.tanh(x)),
-    "elu": (lambda _: torch.tensor([0.5]), lambda x, _: F.elu(x, 0.5)),
-    "mish": (None, lambda x, _: F.mish(x)),
-}
+from support.fused import ACTIVATIONS
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from torch import nn
 
 from pano_kernels.ops import fused
 
-# The name, parameters for so many channels, and torch's own function of both.
+# In the order of pano_activation_kind: parameters for so many channels, and torch's own function.
 ACTIVATIONS = {
     "": (None, lambda x, _: x),
     "relu": (None, lambda x, _: F.relu(x)),
-    "prelu": (torch.randn, F.prelu),
-    "clamp": (lambda _: torch.tensor([0.0, 6.0]), lambda x, _: F.relu6(x)),
+    "prelu": (lambda channels: torch.linspace(-1, 1.5, channels), F.prelu),
+    "clamp": (lambda _: torch.tensor([-0.5, 1.0]), lambda x, _: F.hardtanh(x, -0.5, 1.0)),
     "gelu": (None, lambda x, _: F.gelu(x)),
     "gelu_tanh": (None, lambda x, _: F.gelu(x, approximate="tanh")),
     "silu": (None, lambda x, _: F.silu(x)),

@@ -91,7 +91,8 @@ class _Module:
         return None
 
     def __getattr__(self, name):
-        return functools.partial(self._call, name)
+        is_query = name.endswith("_floats")  # of a size, on the host
+        return getattr(self._shim, name) if is_query else functools.partial(self._call, name)
 
     def _call(self, name, *arguments):
         if arguments[-1] != (0, runtime.current_stream().cuda_stream):
