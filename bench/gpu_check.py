@@ -6,6 +6,7 @@ docs/gpu-check.md describes the steps.
 import argparse
 import os
 import re
+import signal
 import sys
 import tempfile
 import threading
@@ -108,6 +109,8 @@ def _options():
 
 def main():
     options = _options()
+    # Jobs are stopped by SIGINT, which they would inherit as ignored from a background shell.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     report, end = options.report.resolve(), time.monotonic() + options.seconds
     plan = gpu_steps.rehearsal if options.rehearse else gpu_steps.on_gpu
     offered = plan(report, options.benchmarks, options.jobs)

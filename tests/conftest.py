@@ -51,6 +51,8 @@ def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("--backends"):
         prefixes = tuple(wanted.split(","))
         items[:] = [item for item in items if _target(item).startswith(prefixes)]
+    # The long builds come first, where idle workers neither wait for them nor repeat them.
+    items.sort(key=lambda item: item.path.parent.name != "native")
     for item in items:
         is_interpreted = _target(item) == "triton" and not torch.cuda.is_available()
         is_drawn = zlib.crc32(item.name.encode()) % 3 == 0

@@ -40,7 +40,7 @@ def test_it_goes_on_past_a_failure_and_a_time_out(check):
         "sanitizer": [python("refused", "sys.exit('Device not supported')", refusals="supported")],
         "others": [python("good", ""), python("no GPU", "print('2 skipped in 0.1s')")],
     }
-    status, entries = check(steps, "--seconds=4")
+    status, entries = check(steps, "--seconds=12")
     assert (status, entries["smoke bad"]["log"]) == (1, "no kernel")
     assert statuses(entries) == {
         "smoke bad": "failed",

@@ -219,6 +219,7 @@ def test_threads_and_forked_loaders_neither_hang_nor_differ(run_python):
     assert result.stdout.strip() == "same", result.stderr
 
 
+@pytest.mark.release
 def test_ten_thousand_frames_leak_nothing(run_python):
     code = """
     for seed in range(10_000):

@@ -115,7 +115,7 @@ def rehearsal(report, keywords, workers):
         "build": [BUILD, _NVCC],
         "smoke": [
             Job("triton", (*PYTEST, *_EACH_KERNEL, "--backends=triton")),
-            Job("shim", (*PYTEST, "tests/native/test_shim.py", "-k", "small_cases")),
+            Job("shim", (*PYTEST, "tests/native/test_shim.py", "-m", "", "-k", "small_cases")),
         ],
         "ops": [timing("dmlp96", "deform", "cpu-dmlp96-.*nchw-.*-ours$")],
     }

@@ -36,9 +36,8 @@ def test_a_wrong_list_is_named():
     ("release", "targets"),
     [
         ("12", ["sm_61"]),
-        ("13", ["sm_90"]),
         pytest.param("12", ["sm_62"], marks=pytest.mark.release),
-        pytest.param("13", ["sm_75", "sm_86", "sm_120"], marks=pytest.mark.release),
+        pytest.param("13", ["sm_75", "sm_86", "sm_90", "sm_120"], marks=pytest.mark.release),
     ],
 )
 def test_nvcc_compiles_without_spills_or_half_arithmetic(release, targets, tmp_path):

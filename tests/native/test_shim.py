@@ -14,6 +14,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("shim")
 
 
+@pytest.mark.release
 def test_small_cases(folder):
     sanitized.build_shim(folder)
     sanitized.assert_passes(sanitized.run_tests(folder, *SMALL_CASES), at_least=8)

@@ -23,8 +23,6 @@ _TYPES_AND_LAYOUTS = [
     ("float32", "channels_last"),
     ("bfloat16", "contiguous"),
 ]
-# The chip with the least shared memory in the widest type, and the newest as it is mostly run.
-_IN_CI = [(86, "float32", "contiguous"), (90, "float16", "channels_last")]
 
 
 def compiled(chip, *arguments):
@@ -45,7 +43,7 @@ _FUSED = {*fused_layers.NAMES, "argmax"}
 @pytest.mark.parametrize(
     "survey",
     [
-        *((*each, "first") for each in _IN_CI),
+        (90, "float16", "channels_last", "first"),
         *(
             pytest.param((chip, *each, "all"), marks=pytest.mark.release)
             for chip in SHARED_BYTES

@@ -25,6 +25,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("case", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.sampled
 def test_shapes(backend, case, layout):
     case.check(backend, layout=layout)
 

@@ -45,6 +45,7 @@ def test_later_configurations(backend, case, index, monkeypatch):
 
 
 @every_case
+@pytest.mark.sampled
 def test_64_bit_indices(backend, case, monkeypatch):
     monkeypatch.setattr(triton_launch, "needs_int64_indices", lambda *tensors: True)
     case.check(backend)

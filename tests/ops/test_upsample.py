@@ -40,6 +40,7 @@ def assert_picks_the_largest(case, logits):
 
 @shapes
 @corners
+@pytest.mark.sampled
 def test_argmax(backend, case, align_corners):
     case = dataclasses.replace(case, align_corners=align_corners)
     assert_picks_the_largest(case, case.operands()["logits"].to(backend.device))
@@ -47,6 +48,7 @@ def test_argmax(backend, case, align_corners):
 
 @pytest.mark.parametrize("dtype", compare.DTYPES, ids=str)
 @pytest.mark.parametrize("layout", compare.LAYOUTS)
+@pytest.mark.sampled
 def test_argmax_types_and_layouts(backend, dtype, layout):
     case = Loss(19, (3, 18), (9, 40))
     logits = case.operands()["logits"].to(backend.device, dtype)

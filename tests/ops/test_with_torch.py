@@ -53,6 +53,7 @@ def opcheck(op, arguments):
 @kernels
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.compiler_stack
+@pytest.mark.sampled
 def test_opcheck(backend, case, layout):
     operands = {name: compare.LAYOUTS[layout](each) for name, each in case.on(backend).items()}
     with Calls() as calls:
@@ -142,6 +143,7 @@ def test_autocast(backend, case):
 @tiny
 @kernels
 @pytest.mark.compiler_stack
+@pytest.mark.sampled
 def test_compiled_once_for_all_sizes(backend, case):
     case.on(backend)
     torch.compiler.reset()

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 import pano_kernels as pk
 from pano_kernels.ops._core import backends, triton_launch
-from pano_kernels.ops._core.triton_launch import Kernel, launch_options
+from pano_kernels.ops._core.triton_launch import OPTIONS, Kernel
 
 
 class Launch(NamedTuple):
@@ -56,7 +56,7 @@ def recorded_launches():
 
 def launches_on(chip, call):
     """What a call on CPU tensors would launch on a large GPU of that chip."""
-    traits = {"has_large_smem": chip == 90, "has_pdl": chip == 90, "sm_count": 132}
+    traits = {"has_large_smem": chip == 90, "sm_count": 132}
     with (
         recorded_launches() as launches,
         mock.patch.object(backends, "choose", return_value="triton"),
@@ -70,7 +70,7 @@ def launches_on(chip, call):
 
 def compile_for(chip, launch, config):
     triton.runtime.driver.set_active(_Driver(chip))
-    options = launch.kernel.as_triton(config).all_kwargs() | launch_options(launch.layer)
+    options = launch.kernel.as_triton(config).all_kwargs() | OPTIONS
     return launch.kernel.function.warmup(*launch.arguments, grid=(1,), **options)
 
 

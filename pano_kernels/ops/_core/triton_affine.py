@@ -18,7 +18,7 @@ from pano_kernels.ops._core.triton_epilogue import (
     tile_mask,
     tile_of,
 )
-from pano_kernels.ops._core.triton_launch import Config, Kernel, await_inputs, cdiv, promote_index
+from pano_kernels.ops._core.triton_launch import Config, Kernel, cdiv, promote_index
 
 _TILE = 2048  # values
 
@@ -28,7 +28,6 @@ class AffineLayer(NamedTuple):
     splits: int
     steps: Steps
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -70,7 +69,6 @@ def _affine(
     scale_strides, shift_strides, pixels, height, width,
     LAYER: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(LAYER)
     blocks: tl.constexpr = (LAYER.steps.channels + CHANNELS - 1) // CHANNELS
     pixel = promote_index(tl.program_id(0) // blocks, LAYER) * PIXELS + tl.arange(0, PIXELS)
     channel = tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS)
@@ -114,7 +112,6 @@ def affine(
         splits,
         epilogue.steps,
         triton_launch.spans_int64(*tensors),
-        triton_launch.has_pdl(x.device),
         pixelwise_tile(channels, _TILE if splits == 1 else _TILE // 4),
     )
     strides = broadcast_strides(scale), broadcast_strides(shift)

@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pano_kernels.ops._core import backends, recording
 
 INTERPRETED = tl.constexpr(backends.triton_is_interpreted())
 _MAX_CACHED_LAUNCHES = 8192
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 announces that the default will change.
 _compiling = threading.local()
 Launch = Callable[[Sequence[Tensor | None]], None]
 _launch_cache: dict[Hashable, Launch] = {}
@@ -85,14 +85,6 @@ def is_ragged(size, block):
     return size % block != 0
 
 
-@triton.jit
-def await_inputs(LAYER: tl.constexpr):
-    """Comes before any memory access of a kernel that may start while the one before it ends."""
-    if LAYER.pdl:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
@@ -144,13 +136,6 @@ def has_large_smem(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-@functools.cache
-def has_pdl(device: torch.device) -> bool:
-    """Programmatic dependent launch, which hides a kernel's start behind the one before it."""
-    on_gpu = device.type == "cuda" and not INTERPRETED.value
-    return on_gpu and torch.cuda.get_device_capability(device)[0] >= 9
-
-
 def own_tile(layer: Any) -> list[Config]:
     """The `candidates` of a kernel whose tile is chosen by rule, and never timed."""
     return [layer.tile]
@@ -173,11 +158,6 @@ def compiling() -> Iterator[None]:
 def forget_launches() -> None:
     _launch_cache.clear()
     recording.forget()
-
-
-def launch_options(layer: Hashable) -> dict[str, bool]:
-    """Triton 3.9 announces that it will stop fusing multiplications and additions by default."""
-    return {"enable_fp_fusion": True, "launch_pdl": getattr(layer, "pdl", False)}
 
 
 def _time(run: Callable[[], None], quantiles: Sequence[float]) -> Any:
@@ -238,7 +218,7 @@ class Kernel:
             configs = configs[:1]
         if getattr(_compiling, "active", False):
             for config in configs if not INTERPRETED.value else ():
-                options = self.as_triton(config).all_kwargs() | launch_options(layer)
+                options = self.as_triton(config).all_kwargs() | OPTIONS
                 self.function.warmup(*tensors, *scalars, layer, grid=(1,), **options)
             return None
         with self._lock:
@@ -287,5 +267,5 @@ class Kernel:
         def grid(values: dict[str, Any]) -> tuple[int]:
             return (self._programs(layer, scalars, *constants(values)),)
 
-        compiled = tuner[grid](*tensors, *scalars, layer, **launch_options(layer))
+        compiled = tuner[grid](*tensors, *scalars, layer, **OPTIONS)
         return compiled, constants(tuner.best_config.kwargs)

@@ -67,14 +67,13 @@ def _attend(
     batch_heads, outer_len = len(outer) * layer.heads, outer.shape[2]
     programs = batch_heads * cdiv(outer_len, _LARGE_TILE) * cdiv(layer.channels, _LARGE_TILE)
     small = programs * splits < 4 * triton_launch.sm_count(outer.device)
-    pdl = triton_launch.has_pdl(outer.device)
     triton_tuning.attend(
         (outer, inner, values, output, logsumexp, bias),
         (
             *strides(outer, inner, values, output, bias),
             *(scale, batch_heads, splits, outer_len, inner.shape[2]),
         ),
-        layer._replace(small=small, peeled=layer.half and scale > 0 and bias is None, pdl=pdl),
+        layer._replace(small=small, peeled=layer.half and scale > 0 and bias is None),
     )
 
 
@@ -134,7 +133,7 @@ class _Position:
         triton_tuning.merge(
             (partials, totals, output, logsumexp),
             (*strides(partials, output), splits, batch * heads, queries),
-            layer._replace(pdl=triton_launch.has_pdl(query.device)),
+            layer,
         )
 
     def backward(

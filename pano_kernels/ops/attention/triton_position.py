@@ -10,7 +10,7 @@ Logarithms are to base 2.
 import triton
 import triton.language as tl
 
-from pano_kernels.ops._core.triton_launch import await_inputs, mma
+from pano_kernels.ops._core.triton_launch import mma
 from pano_kernels.ops.attention.triton_tiles import (
     load_tile,
     split_range,
@@ -119,7 +119,6 @@ def attend(
         bias = _head_pointer(bias, bias_strides, batch_head, 1, LAYER)
         bias += tl.minimum(row, outer_len - 1).to(tl.int64)[:, None] * bias_strides[2]
     scale *= _LOG2_E
-    await_inputs(LAYER)
 
     resident = load_tile(
         outer, outer_strides, outer_start, outer_len, 0, LAYER.depth, BLOCK_M, BLOCK_D, LAYER
@@ -183,7 +182,6 @@ def merge(
     row = start + tl.arange(0, BLOCK_M)
     acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
     row_max, row_sum = tl.full((BLOCK_M,), -3e38, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    await_inputs(LAYER)
     for split in range(splits):
         own = split * batch_heads + batch_head
         total = tl.load(partial_logsumexp + own.to(tl.int64) * pixels + row, row < pixels, 0.0)

@@ -22,7 +22,6 @@ class AttentionLayer(NamedTuple):
     small: bool  # too few pixels to fill the GPU with large tiles
     # Whole blocks have a loop without masks, whose positive scale joins the exponential's FMA.
     peeled: bool = False
-    pdl: bool = False
 
 
 class GemmLayer(NamedTuple):

@@ -112,7 +112,6 @@ def convolve(
         table = input.new_empty(words, dtype=torch.int64)
         if layer.small and epilogue.output.stride(1) == 1:
             splits = _split_count(layer, pixels, input.device)
-    pdl = triton_launch.has_pdl(input.device)
     with split_k(epilogue, splits) as own:
         triton_tuning.forward(
             (packed, offset, mask, matrix, table, *own.tensors),
@@ -121,7 +120,7 @@ def convolve(
                 None if limit is None else float(limit),
                 *_sizes(g),
             ),
-            layer._replace(tabled=table is not None, splits=splits, steps=own.steps, pdl=pdl),
+            layer._replace(tabled=table is not None, splits=splits, steps=own.steps),
         )
 
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from pano_kernels.ops._core.triton_epilogue import apply
-from pano_kernels.ops._core.triton_launch import await_inputs, mma, opaque, promote_index
+from pano_kernels.ops._core.triton_launch import mma, opaque, promote_index
 from pano_kernels.ops.deform import triton_table
 from pano_kernels.ops.deform.triton_sampling import (
     address,
@@ -129,7 +129,6 @@ def forward(
     weight_row = channel
     if LAYER.outputs % OUTPUTS != 0:
         weight_row = tl.where(channel_valid, channel, 0)
-    await_inputs(LAYER)
 
     acc = tl.zeros((PIXELS, OUTPUTS), tl.float32)
     if table is not None:

@@ -41,7 +41,6 @@ class Layer(NamedTuple):
     tabled: bool = False
     splits: int = 1
     steps: Steps | None = None
-    pdl: bool = False
 
 
 class Tile(NamedTuple):

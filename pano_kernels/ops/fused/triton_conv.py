@@ -20,7 +20,6 @@ from pano_kernels.ops._core.triton_epilogue import (
 from pano_kernels.ops._core.triton_launch import (
     Config,
     Kernel,
-    await_inputs,
     cdiv,
     is_ragged,
     mma,
@@ -52,7 +51,6 @@ class ConvLayer(NamedTuple):
     steps: Steps
     tf32: bool
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -139,7 +137,6 @@ def _conv(
         top = (row % out_height * LAYER.window.stride_h - LAYER.window.top).to(tl.int32)
         left = (pixel % out_width * LAYER.window.stride_w - LAYER.window.left).to(tl.int32)
         corner = (row // out_height * height + top) * width + left
-    await_inputs(LAYER)
     if LAYER.epsilon >= 0:
         mean, gain = _moments(input, pixel, min(DEPTH, 64), LAYER)
 
@@ -206,7 +203,6 @@ def conv(
             own.steps,
             triton_launch.allows_tf32(x.dtype, convolution=not pointwise),
             triton_launch.spans_int64(*tensors),
-            triton_launch.has_pdl(x.device),
             tile,
         )
         strides = broadcast_strides(prologue.scale), broadcast_strides(prologue.shift)

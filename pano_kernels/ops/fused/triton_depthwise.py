@@ -23,7 +23,6 @@ from pano_kernels.ops._core.triton_epilogue import (
 from pano_kernels.ops._core.triton_launch import (
     Config,
     Kernel,
-    await_inputs,
     cdiv,
     mma,
     opaque,
@@ -52,7 +51,6 @@ class DepthwiseLayer(NamedTuple):
     steps: Steps
     tf32: bool
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -150,7 +148,6 @@ def _depthwise(
     activation: tl.constexpr = LAYER.inner_activation
     origin = tile_origin(tl.program_id(0) // blocks, out_height, out_width, ROWS, COLUMNS)
     channel = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS)
-    await_inputs(LAYER)
     if projection is None:
         acc = depthwise_tile(input, weight, origin, channel, height, width, 0, ROWS, COLUMNS, LAYER)
     else:
@@ -199,7 +196,6 @@ def depthwise(
         epilogue.steps,
         triton_launch.allows_tf32(x.dtype),
         triton_launch.spans_int64(*tensors),
-        triton_launch.has_pdl(x.device),
         triton_tiles.depthwise(channels, outputs * (matrix is not None), x.dtype),
     )
     kernel(tensors, (*x.shape[2:], batch, *size), layer)

@@ -18,7 +18,6 @@ from pano_kernels.ops._core.triton_launch import (
     INTERPRETED,
     Config,
     Kernel,
-    await_inputs,
     mma,
     mma_size,
 )
@@ -47,7 +46,6 @@ class DmlpLayer(NamedTuple):
     steps: Steps
     tf32: bool
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -109,7 +107,6 @@ def _dmlp(
     outputs = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS)
     pixel, valid, y, x = tile_pixels(origin, height, width, ROWS, COLUMNS, LAYER)
     y, x = tl.minimum(y, height - 1)[:, None], tl.minimum(x, width - 1)[:, None]
-    await_inputs(LAYER)
     smoothed = depthwise_tile(
         input, depthwise, origin, tl.arange(0, LAYER.padded), height, width, 0, ROWS, COLUMNS, LAYER
     )
@@ -187,7 +184,6 @@ def dmlp(
         epilogue.steps,
         triton_launch.allows_tf32(x.dtype),
         triton_launch.spans_int64(*tensors),
-        triton_launch.has_pdl(x.device),
         triton_tiles.dmlp(channels, outputs, x.dtype),
     )
     kernel(tensors, (float(limit), batch, height, width), layer)

@@ -17,7 +17,7 @@ from pano_kernels.ops._core.triton_epilogue import (
     tile_mask,
     tile_of,
 )
-from pano_kernels.ops._core.triton_launch import Config, Kernel, await_inputs, promote_index
+from pano_kernels.ops._core.triton_launch import Config, Kernel, promote_index
 from pano_kernels.ops.fused import triton_tiles
 from pano_kernels.ops.upsample.triton_backend import neighbours, resize_step
 
@@ -28,7 +28,6 @@ class PixelwiseLayer(NamedTuple):
     nearest: bool
     align_corners: bool
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -38,7 +37,6 @@ def _layer_norm(
     epsilon, pixels, height, width,
     LAYER: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(LAYER)
     channels: tl.constexpr = LAYER.steps.channels
     pixel = promote_index(tl.program_id(0), LAYER) * PIXELS + tl.arange(0, PIXELS)
     channel = tl.arange(0, CHANNELS)
@@ -71,7 +69,6 @@ def _resize(
     mask = tile_mask(pixel < pixels, channel, LAYER.steps.channels)
     y, x = pixel // out_width % out_height, pixel % out_width
     first_row = pixel // out_width // out_height * height
-    await_inputs(LAYER)
     if LAYER.nearest:
         top = tl.minimum((y * step_y).to(tl.int32), height - 1)
         left = tl.minimum((x * step_x).to(tl.int32), width - 1)
@@ -97,8 +94,8 @@ resize_kernel = Kernel(_resize, triton_launch.own_tile, pixelwise_programs)
 def _layer(
     x: Tensor, epilogue: Epilogue, tile: Config, nearest: bool = False, corners: bool = False
 ) -> PixelwiseLayer:
-    wide, pdl = triton_launch.spans_int64(x, *epilogue.tensors), triton_launch.has_pdl(x.device)
-    return PixelwiseLayer(pitch(x), epilogue.steps, nearest, corners, wide, pdl, tile)
+    wide = triton_launch.spans_int64(x, *epilogue.tensors)
+    return PixelwiseLayer(pitch(x), epilogue.steps, nearest, corners, wide, tile)
 
 
 def _sizes(output: Tensor) -> tuple[Any, ...]:

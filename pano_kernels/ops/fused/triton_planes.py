@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pano_kernels.ops._core import triton_launch
 from pano_kernels.ops._core.triton_epilogue import pitch, tile_mask, tile_of
-from pano_kernels.ops._core.triton_launch import Config, Kernel, await_inputs, cdiv, mma_size
+from pano_kernels.ops._core.triton_launch import Config, Kernel, cdiv, mma_size
 
 LANES, BORDER = tl.constexpr(8), tl.constexpr(2)
 
@@ -22,7 +22,6 @@ class PlanesLayer(NamedTuple):
     pitch: int
     wrap: bool
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -41,7 +40,6 @@ def _to_planes(
         x = (x + BORDER * width) % width
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     input += entry * height * width * LAYER.pitch
-    await_inputs(LAYER)
     pointers = tile_of(input, y * width + x, channel, LAYER.pitch, LAYER)
     values = tl.load(pointers, tile_mask(inside, channel, LAYER.channels), other=0.0)
     values = tl.permute(tl.reshape(values, (PIXELS, CHANNELS // LANES, LANES)), (1, 0, 2))
@@ -72,7 +70,7 @@ def entry_size(x: Tensor) -> int:
 
 def to_planes(x: Tensor, wrap: bool) -> Tensor:
     planes, (batch, channels, *size) = x.new_empty(len(x), entry_size(x)), x.shape
-    wide, pdl = triton_launch.spans_int64(x), triton_launch.has_pdl(x.device)
-    layer = PlanesLayer(channels, pitch(x), wrap, wide, pdl, Config((32, mma_size(channels))))
+    wide = triton_launch.spans_int64(x)
+    layer = PlanesLayer(channels, pitch(x), wrap, wide, Config((32, mma_size(channels))))
     kernel((x, planes), (batch, *size), layer)
     return planes

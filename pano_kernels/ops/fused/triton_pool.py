@@ -23,7 +23,7 @@ from pano_kernels.ops._core.triton_epilogue import (
     tile_mask,
     tile_of,
 )
-from pano_kernels.ops._core.triton_launch import Config, Kernel, await_inputs, cdiv, promote_index
+from pano_kernels.ops._core.triton_launch import Config, Kernel, cdiv, promote_index
 from pano_kernels.ops.fused.triton_tiles import Window
 
 _SPLITS = 32  # of a large feature map's pixels
@@ -35,7 +35,6 @@ class PoolLayer(NamedTuple):
     pitch: int
     steps: Steps
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -45,7 +44,6 @@ class MomentsLayer(NamedTuple):
     pitch: int
     splits: int
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -82,7 +80,6 @@ def _pool(
     corner = (pixel // out_width // out_height * height + top) * width + left
     empty: tl.constexpr = -float("inf") if LAYER.kind == "max" else 0.0
     acc = tl.full((PIXELS, CHANNELS), empty, tl.float32)
-    await_inputs(LAYER)
     for down in range(LAYER.window.kernel_h):
         for across in range(LAYER.window.kernel_w):
             inside = (pixel < pixels) & (top + down < bottom) & (left + across < right)
@@ -119,7 +116,6 @@ def _moments(
         tl.zeros((PIXELS, CHANNELS), tl.float32),
         tl.zeros((PIXELS, CHANNELS), tl.float32),
     )
-    await_inputs(LAYER)
     if squares is not None:
         origin = tl.load(input + channel, exists, other=0.0).to(tl.float32)
     for first in tl.range(row // batch * PIXELS, pixels, LAYER.splits * PIXELS, num_stages=4):
@@ -148,7 +144,6 @@ def _normalizer(
     channel = tl.program_id(0) % LAYER.groups * size + tl.arange(0, CHANNELS)
     exists = tl.arange(0, CHANNELS) < size
     place = (tl.arange(0, SPLITS) * batch + entry)[:, None] * LAYER.channels + channel[None, :]
-    await_inputs(LAYER)
     own = tl.sum(tl.load(means + place, exists[None, :], other=0.0), 0)
     variances = tl.sum(tl.load(squares + place, exists[None, :], other=0.0), 0) - own * own
     own += tl.load(input + entry * pixels * LAYER.pitch + channel, exists, other=0.0).to(tl.float32)
@@ -179,13 +174,13 @@ def pool(
     if kind == "adaptive average":
         window = Window(cdiv(x.shape[2], height) + 1, cdiv(x.shape[3], width) + 1)
     tensors = x, scale, shift, *epilogue.tensors
-    wide, pdl = triton_launch.spans_int64(*tensors), triton_launch.has_pdl(x.device)
+    wide = triton_launch.spans_int64(*tensors)
     tile = pixelwise_tile(channels, 1024)
     sizes = *x.shape[2:], batch * height * width, height, width
     pool_kernel(
         tensors,
         (broadcast_strides(scale), broadcast_strides(shift), *sizes),
-        PoolLayer(kind, window, pitch(x), epilogue.steps, wide, pdl, tile),
+        PoolLayer(kind, window, pitch(x), epilogue.steps, wide, tile),
     )
 
 
@@ -193,8 +188,8 @@ def _moments_layer(x: Tensor, groups: int) -> tuple[MomentsLayer, tuple[int, int
     batch, channels, height, width = x.shape
     block = min(16, triton_launch.next_power_of_2(channels))
     splits = _SPLITS if height * width > 2048 else 1
-    wide, pdl = triton_launch.spans_int64(x), triton_launch.has_pdl(x.device)
-    layer = MomentsLayer(channels, groups, pitch(x), splits, wide, pdl, Config((128, block)))
+    wide = triton_launch.spans_int64(x)
+    layer = MomentsLayer(channels, groups, pitch(x), splits, wide, Config((128, block)))
     return layer, (batch, height * width)
 
 

@@ -11,7 +11,6 @@ from pano_kernels.ops._core import triton_launch
 from pano_kernels.ops._core.triton_launch import (
     Config,
     Kernel,
-    await_inputs,
     cdiv,
     opaque,
     promote_index,
@@ -25,7 +24,6 @@ class ArgmaxLayer(NamedTuple):
     classes: int
     align_corners: bool
     int64_indices: bool
-    pdl: bool
     tile: Config
 
 
@@ -63,7 +61,6 @@ def _argmax(
     labels += entry.to(tl.int64) * out_height * out_width
     first = _first_row(top, step_y, height, out_height, LAYER.align_corners)
     end = _first_row(top + 1, step_y, height, out_height, LAYER.align_corners)
-    await_inputs(LAYER)
     for start in range(first, end, ROWS):
         y = start + tl.arange(0, ROWS)
         fy = neighbours(y, step_y, height, LAYER.align_corners)[2][:, None]
@@ -110,7 +107,6 @@ def forward(labels: Tensor, logits: Tensor, size: Sequence[int], align_corners: 
         classes,
         align_corners,
         triton_launch.needs_int64_indices(logits),
-        triton_launch.has_pdl(logits.device),
         tile(source[0], size[0]),
     )
     steps = (resize_step(*each, align_corners) for each in zip(source, size))
