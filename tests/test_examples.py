@@ -11,7 +11,13 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 LEAST_PER_CENT = {"ops_in_torchvision": 90, "rig_to_labels": 90, "train_adapt_export": 50}
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.release] * ("train" in path.stem))
+        for path in sorted(EXAMPLES.glob("*.py"))
+    ],
+)
 def test_example(path, tmp_path):
     result = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -173,6 +173,7 @@ def test_limits_refuse_within_a_gigabyte(run_python, tmp_path):
         assert message in each, (line, each)
 
 
+@pytest.mark.release
 def test_an_8192_by_4096_image_needs_under_two_gigabytes(run_python, tmp_path):
     Image.new("RGB", (8192, 4096), "grey").save("large.jpg")
     code = f"""

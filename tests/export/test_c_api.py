@@ -125,25 +125,19 @@ def test_the_headers_are_c():
     assert subprocess.run(command).returncode == 0
 
 
-@pytest.mark.parametrize(
-    "goals",
-    [["CHIPS=61", "all"], pytest.param(["all", "libpano.a"], marks=pytest.mark.release)],
-    ids=" ".join,
-)
-def test_nvcc_builds_for_the_board(goals, tmp_path):
+@pytest.mark.release
+def test_nvcc_builds_for_the_board(tmp_path):
     if not (nvcc := os.environ.get("PANO_TEST_NVCC_12")):
         pytest.skip("set PANO_TEST_NVCC_12 to an nvcc 12")
     options = f"NVCC={nvcc} -Xptxas=-v -Werror=all-warnings", f"CSRC={SOURCES}", "TENSORRT="
-    command = ["make", "-f", EXAMPLE / "Makefile", *options, *goals]
+    command = ["make", "-f", EXAMPLE / "Makefile", *options, "all", "libpano.a"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     spills = re.findall(r"properties for \w+4enet\w+\n.* (\d+) bytes spill stores", result.stderr)
     assert max(map(int, spills)) <= 128
     for program in ("segment", "pano_bench"):
         assert b"usage" in subprocess.run(tmp_path / program, capture_output=True).stderr
-    if "libpano.a" in goals:
-        symbols = subprocess.check_output(["nm", tmp_path / "libpano.a"], text=True)
-        assert " T pano_stitch" in symbols
+    assert " T pano_stitch" in subprocess.check_output(["nm", tmp_path / "libpano.a"], text=True)
 
 
 DEVICE_CODE = {

@@ -43,12 +43,15 @@ def test_an_exported_network_on_the_plugins(folder):
             "predicates[i] = e.pixel <= copy.pixels + 64",
             "heap-buffer-overflow",
         ),
-        ("copy.cuh", "  __syncthreads();\n", "", "AssertionError"),
-        (
+        pytest.param(
+            "copy.cuh", "  __syncthreads();\n", "", "AssertionError", marks=pytest.mark.release
+        ),
+        pytest.param(
             "upsample.cuh",
             "  __syncthreads();\n",
             "  if (threadIdx.x < 32) __syncthreads();\n",
             "divergent barrier",
+            marks=pytest.mark.release,
         ),
     ],
     ids=["overread", "missing_barrier", "divergent_barrier"],

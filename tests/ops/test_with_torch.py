@@ -158,6 +158,7 @@ def test_compiled_once_for_all_sizes(backend, case):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 @pytest.mark.compiler_stack
+@pytest.mark.release
 def test_inductor(backend):
     if backend.emulated:
         pytest.skip("the shim runs under sanitizers, which a compiler should not")
