@@ -126,14 +126,17 @@ def _verdicts(works):
             found.setdefault((_section(rows["ours"]["case"]), target), []).append(
                 (rows["ours"]["case"], holds)
             )
+
+    def missed(rows):
+        cases = list(dict.fromkeys(case for case, holds in rows if not holds))
+        return ", ".join(cases) if len(cases) <= 12 else "Most; see the results"
+
     return _table(
         [
             {
                 "Target": f"{family}: {name}",
                 "Rows that meet it": f"{sum(holds for _, holds in rows)} of {len(rows)}",
-                "Cases with a miss": ", ".join(
-                    dict.fromkeys(case for case, holds in rows if not holds)
-                ),
+                "Cases with a miss": missed(rows),
             }
             for (family, name), rows in found.items()
         ]

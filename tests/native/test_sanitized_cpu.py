@@ -4,6 +4,7 @@ import build_native
 from pano_kernels.ops._core import native
 from support import sanitized
 
+*NARROWER, WIDEST = native.module("cpu").instruction_sets()
 SUITES = (
     "every_op",
     "deform",
@@ -18,8 +19,9 @@ SUITES = (
 
 
 @sanitized.needs_gcc
-@pytest.mark.release
-@pytest.mark.parametrize("variant", native.module("cpu").instruction_sets())
+@pytest.mark.parametrize(
+    "variant", [WIDEST, *(pytest.param(each, marks=pytest.mark.release) for each in NARROWER)]
+)
 def test_the_kernels_run_clean_under_sanitizers(variant, tmp_path):
     sanitized.build_cpu(tmp_path, variant, build_native.X86_VARIANTS.get(variant, []))
     assert b"__asan_report" in (tmp_path / "_cpu.so").read_bytes()
