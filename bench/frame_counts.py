@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+import pano_kernels as pk
 from harness.targets import FRAME_COUNTS
 from pano_models import optimize
 from support import lively, stand_in_gpu
@@ -44,9 +45,12 @@ def frame_launches(name, size=(400, 2048)):
         # These checks would run each kernel on the interpreter, at full size.
         mock.patch("pano_kernels.inference.functional.verify"),
         mock.patch("pano_kernels.inference.plan.check_kernels", return_value=[]),
+        # Those checks also pack the weights, which streams may share.
+        mock.patch("pano_kernels.inference.streams._MOST_STREAMS", 1),
     ):
         fast = optimize(model.cuda(), dtype=torch.float16)
         x = torch.zeros(1, *size, 3, device="cuda").permute(0, 3, 1, 2)
+        pk.explain(fast, (x,))  # Planning waits for the GPU, which a capture forbids.
         return launches_of(lambda: fast.predict(x))
 
 

@@ -71,26 +71,6 @@ def _target(item):
     return named or ("cuda" if item.get_closest_marker("gpu") else "")
 
 
-def _patch_once_a_launch(monkeypatch):
-    """Triton's interpreter patches its language again at each call, for a third of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in modules:
-            modules.add(function.__module__)
-            return patch(function)
-        return None
-
-    def launch_afresh(*args, **kwargs):
-        modules.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-
-
 @pytest.fixture(params=TARGETS)
 def backend(request, monkeypatch):
     """Runs the test under each backend, on a GPU where there is one and the backend uses it."""
@@ -107,10 +87,11 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(native, "_workspace", lambda floats: torch.full([floats], torch.nan))
     if name == "triton":
         from pano_kernels.ops._core import triton_launch
+        from support import interpreter
 
         triton_launch.forget_launches()
-        if device == "cpu":
-            _patch_once_a_launch(monkeypatch)
+        for owner, call in interpreter.CALLS.items():
+            monkeypatch.setattr(owner, "__call__", call)
         # Compiling every configuration for every test takes too long; test_triton.py has them all.
         if not request.node.get_closest_marker("tuned"):
             first = lambda kernel, layer: kernel.candidates(layer)[:1]  # noqa: E731

@@ -99,3 +99,9 @@ def test_counts_leave_out_views_and_allocations_and_take_in_our_kernels(x):
     assert frame_counts.moved_bytes(product) == 4 * (32 + 8 + 32)
     assert (argmax.name, frame_counts.moved_bytes(argmax)) == ("upsample_argmax", 4 * 32 + 8 * 64)
     assert "attend" in [each.name for each in attention]
+
+
+def test_a_networks_frame_is_counted_through_to_its_labels():
+    first, *_, last = frame_counts.frame_launches("nano", (32, 64))
+    assert frame_counts.moved_bytes(first) == (4 + 2) * 3 * 32 * 64  # the cast to float16
+    assert last.name == "_argmax"

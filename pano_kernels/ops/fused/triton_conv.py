@@ -184,7 +184,7 @@ def conv(
     (batch, outputs, *size), channels = epilogue.output.shape, x.shape[1]
     pointwise = window.is_pointwise and x.shape[2:] == epilogue.output.shape[2:]
     if not pointwise:
-        channels += -channels % (4 if channels < 4 else 8)
+        channels += -channels % (4 if channels <= 4 else 8)
     x, pixels = triton_operands.by_pixel(x, channels), batch * size[0] * size[1]
     matrix = triton_operands.matrix(weight, x.dtype, outputs, channels)
     tile, splits = triton_tiles.conv(pixels, outputs, matrix.shape[1], x.dtype, x.device)

@@ -8,7 +8,7 @@ import torch
 from pano_kernels.ops._core import triton_launch
 from pano_kernels.ops._core.triton_launch import Config, cdiv, mma_size, next_power_of_2
 
-_LONGEST_UNSPLIT = 24  # steps of a GEMM's depth
+_LONGEST_UNSPLIT = 32  # steps of a GEMM's depth
 
 
 class Window(NamedTuple):

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch._C import TensorBase
 from torch.utils._pytree import tree_leaves
-from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
 from pano_kernels.ops._core import native, triton_launch
+from support import interpreter
 from support.stand_in_gpu import runtime, tensors
 
 _interpreter = threading.Lock()  # It patches triton.language while it runs.
-_patched = set()  # the modules for which it has done so in this launch
 
 
 def _launch(name, operands, run):
@@ -39,19 +38,6 @@ def _interpret(kernel, operands, *rest, tune_and_run=triton_launch.Kernel._tune_
         x if x is None else torch.from_dlpack(torch.to_dlpack(x.detach())) for x in operands
     ]
     return tune_and_run(kernel, unplaced, *rest)
-
-
-def _grid(executor, *args, run=GridExecutor.__call__, **kwargs):
-    _patched.clear()
-    return run(executor, *args, **kwargs)
-
-
-def _device_function(function, *args, call=InterpretedFunction.__call__, **kwargs):
-    """Patching triton.language again for each call would take a third of the interpreter's time."""
-    if function.fn.__module__ in _patched:
-        return function.rewrite()(*args, **kwargs)
-    _patched.add(function.fn.__module__)
-    return call(function, *args, **kwargs)
 
 
 def _first_two(kernel, layer):
@@ -113,8 +99,7 @@ def patches():
     yield native, {"_import": lambda name: module if name == "cuda" else load(name)}
     yield Tensor, {"data_ptr": lambda x: _addressed.data_ptr(x)}
     yield triton_launch, {"_time": _time}
-    yield GridExecutor, {"__call__": _grid}
-    yield InterpretedFunction, {"__call__": _device_function}
+    yield from ((owner, {"__call__": call}) for owner, call in interpreter.CALLS.items())
     yield (
         triton_launch.Kernel,
         {"__call__": _triton, "_tune_and_run": _interpret, "configs": _first_two},
