@@ -25,6 +25,17 @@ def test_it_matches_the_published_networks(name, shared, tmp_path):
     published.assert_agrees(optimize(model)(oracle["input"]), oracle["logits"])
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_the_triton_fusions_match_a_published_network(backend, shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    oracle = published.outputs(shared, name := "trans4pass_tiny")
+    with pk.use_backend("auto"):
+        model = load_model(published.saved(published.state_dict(shared, name), tmp_path))
+        fast = optimize(model.to(backend.device))
+    published.assert_agrees(fast(oracle["input"].to(backend.device)).cpu(), oracle["logits"])
+
+
 @pytest.mark.parametrize(
     "name", ["trans4pass_tiny", "trans4pass_plus_tiny", "segformer_b0", "fanet", "erfnet", "enet"]
 )
