@@ -14,6 +14,11 @@
 
 namespace pano {
 
+// Of an engine's RGB frame. The stitch plugin's rows are whole words, so their alignment is 4.
+inline size_t rgb_row_bytes(int width, int alignment) {
+  return (3 * size_t(width) + alignment - 1) / alignment * alignment;
+}
+
 class StitchFile {
  public:
   struct Header {

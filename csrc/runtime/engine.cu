@@ -58,7 +58,7 @@ class EngineNetwork : public Network {
     for (int i = 0; i < int(inputs.size()); ++i) {
       const int height = stitch.frame_side(i, 0), width = stitch.frame_side(i, 1);
       const std::string expected =
-          takes_words_ ? tensor_type("int32", {1, height, cuda::ceil_div(3 * Index(width), 4)})
+          takes_words_ ? tensor_type("int32", {1, height, Index(rgb_row_bytes(width, 4) / 4)})
           : takes_frames_
               ? tensor_type("uint8", {1, height, width, 3})
               : tensor_type("float32", {1, 3, stitch.header.height, stitch.input_width()});

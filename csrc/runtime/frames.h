@@ -19,10 +19,6 @@ pano_runtime_frame upload_frame(const pano_runtime_frame& frame, unsigned char* 
 void stitch_frames(const pano_pipeline& pipeline, const pano_runtime_frame* frames, float* output,
                    cuda::Queue queue);
 
-inline size_t rgb_row_bytes(int width, int alignment) {
-  return (3 * size_t(width) + alignment - 1) / alignment * alignment;
-}
-
 // Into [height, width, 3] for each camera, with rows of rgb_row_bytes.
 void copy_frames_as_rgb(const pano_pipeline& pipeline, const pano_runtime_frame* frames,
                         void* const* outputs, int alignment, cuda::Queue queue);

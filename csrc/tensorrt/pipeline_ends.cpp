@@ -19,7 +19,7 @@ struct StitchOp : Op {
     const StitchFile file = checked(content, bytes);
     for (int i = 0; i < file.header.cameras; ++i) {
       const int height = file.frame_side(i, 0), width = file.frame_side(i, 1);
-      frames.push_back({nullptr, height, width, (3 * size_t(width) + 3) / 4 * 4, PANO_RGB});
+      frames.push_back({nullptr, height, width, rgb_row_bytes(width, 4), PANO_RGB});
     }
     signature.least_inputs = signature.most_inputs = file.header.cameras;
     signature.out_channels = 3;
