@@ -135,14 +135,17 @@ def test_a_changed_network_is_not_written(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "height", "width"),
+    ("kind", "height", "width", "matched"),
     [
-        ("sanitized", 8, 24),
-        pytest.param("sanitized", 136, 280, marks=pytest.mark.release),
-        pytest.param("gpu", 400, 2048, marks=pytest.mark.gpu),
+        ("sanitized", 8, 24, r"100\.000"),
+        # Larger images have ties in their pooling.
+        pytest.param("sanitized", 136, 280, r"(99|100)\.\d+", marks=pytest.mark.release),
+        pytest.param("gpu", 400, 2048, r"(99|100)\.\d+", marks=pytest.mark.gpu),
     ],
 )
-def test_from_the_export_to_the_benchmark(kind, height, width, model, pano, tmp_path, request):
+def test_from_the_export_to_the_benchmark(
+    kind, height, width, matched, model, pano, tmp_path, request
+):
     program, size = runtime_cases.build(request, kind).program("pano_bench"), f"{height}x{width}"
     save_model(model, tmp_path / "m.safetensors")
     runtime_cases.RIG.save(tmp_path / "rig.json")
@@ -159,7 +162,7 @@ def test_from_the_export_to_the_benchmark(kind, height, width, model, pano, tmp_
 
     result = bench("--frames", "1", "--confidence")
     assert result.returncode == 0, result.stderr
-    assert re.fullmatch(r"Labels: (99|100)\.\d+% .*\n.* FPS .*\n.* p50 .* p99 .*\n", result.stdout)
+    assert re.fullmatch(rf"Labels: {matched}% .*\n.* FPS .*\n.* p50 .* p99 .*\n", result.stdout)
     saved = (tmp_path / "m.pnm").read_bytes()
     for content, more, message in (
         (

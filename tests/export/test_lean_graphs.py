@@ -86,7 +86,7 @@ def test_trans4pass_within_its_bytes(plugins, precision, most_mb, path, shared, 
     assert counted <= most_mb * 1e6
     assert Session(path).outputs[0].shape == (1, 400, 2048)
     if precision == "float32":
-        assert logits.rms_error <= 1e-4
+        assert logits.error <= 1e-4
         # The projection's own count, which also has what is inside the plugins.
         own = onnx_cost.count(ir.load(path).graph)[2].total()
         assert counted < own <= most_mb * 1e6 if plugins else own == pytest.approx(counted, 0.01)
