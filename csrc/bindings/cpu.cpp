@@ -11,6 +11,8 @@ PANO_ARGUMENT(pano::cpu::AttentionSizes);
 PANO_ARGUMENT(pano::cpu::AttentionTensors);
 PANO_ARGUMENT(pano::cpu::MatrixSizes);
 PANO_ARGUMENT(pano::cpu::MixTensors);
+PANO_ARGUMENT(pano::cpu::QParams);
+PANO_ARGUMENT(pano::cpu::Epilogue);
 PANO_ARGUMENT(pano::cpu::PackedMatrix);
 PANO_ARGUMENT(pano::cpu::Affine);
 PANO_ARGUMENT(pano::cpu::Convolution);
@@ -46,10 +48,19 @@ inline void from_python(pybind11::handle source, MixTensors& t) {
   unpack(source, t.output, t.through, t.matrices[0], t.maps[0], t.matrices[1], t.maps[1]);
 }
 
+inline void from_python(pybind11::handle source, QParams& q) {
+  unpack(source, q.scale, q.zero_point);
+}
+
+inline void from_python(pybind11::handle source, Epilogue& e) {
+  unpack(source, e.output, e.residual, e.before, e.after, e.output_qparams, e.residual_qparams);
+}
+
 inline void from_python(pybind11::handle source, PackedMatrix& m) {
-  Address<float> weights, bias;
-  unpack(source, weights, bias, m.depth, m.outputs, m.panel_width, m.components, m.bf16);
-  m.weights = weights.data, m.bias = bias.data;
+  Address<float> weights, bias, scales;
+  unpack(source, weights, bias, m.depth, m.outputs, m.panel_width, m.components, m.operands, scales,
+         m.left, m.skips_padding);
+  m.weights = weights.data, m.bias = bias.data, m.scales = scales.data;
 }
 
 inline void from_python(pybind11::handle source, Affine& a) { unpack(source, a.scale, a.shift); }
@@ -98,10 +109,16 @@ struct Binder {
 template <class... Arguments>
 Binder<Arguments...> binder_of(void (*)(Arguments...));
 
+// Each takes the instruction set and its arguments, and gives a Launch.
+void define_kernels(pybind11::module_& module) {
+#define PANO_BIND(name, ...) \
+  decltype(binder_of(std::declval<void (*)(__VA_ARGS__)>()))::define(module, #name, &Kernels::name);
+  PANO_CPU_KERNELS(PANO_BIND)
+}
+
 }  // namespace pano::cpu
 
 PYBIND11_MODULE(_cpu, module) {
-  using namespace pano;
   using namespace pano::cpu;
   module.attr("DEVICE_TYPE") = "cpu";
 #ifdef _OPENMP
@@ -111,13 +128,11 @@ PYBIND11_MODULE(_cpu, module) {
 #endif
   module.def("instruction_sets", &instruction_sets);
   module.def("has_bfloat16", &has_bfloat16);
+  module.def("has_dot_product", &has_dot_product);
   module.def("prefer_large_pages", [](uintptr_t address, size_t bytes) {
     prefer_large_pages(reinterpret_cast<void*>(address), bytes);
   });
   pybind11::class_<Launch>(module, "Launch", pybind11::module_local());
   module.def("run", &run, pybind11::call_guard<pybind11::gil_scoped_release>());
-  // Each takes the instruction set and its arguments, and gives a Launch.
-#define PANO_BIND(name, ...) \
-  decltype(binder_of(std::declval<void (*)(__VA_ARGS__)>()))::define(module, #name, &Kernels::name);
-  PANO_CPU_KERNELS(PANO_BIND)
+  define_kernels(module);
 }

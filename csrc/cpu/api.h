@@ -10,6 +10,13 @@
 #include "common/resample.h"
 #include "common/upsample.h"
 
+// The assemblers of older compilers lack these instructions.
+#if __GNUC__ >= 11 || __clang_major__ >= 12
+#define PANO_ASSEMBLES_AVX_VNNI 1
+#else
+#define PANO_ASSEMBLES_AVX_VNNI 0
+#endif
+
 namespace pano::cpu {
 
 // A kernel given no workspace does nothing, and returns how many floats of it the call needs.
@@ -48,13 +55,34 @@ struct MixTensors {
   View output, through, matrices[2], maps[2];
 };
 
+// A uint8 q stands for (q − zero_point) · scale.
+struct QParams {
+  float scale;
+  int zero_point;
+};
+
+// Here its output and residual may also be uint8, with adjacent channels.
+struct Epilogue : pano::Epilogue {
+  QParams output_qparams, residual_qparams;
+};
+
+// What each 32-bit word of a GEMM's operands holds, as in ops/fused/packing.py: one float32, two
+// bfloat16, or four bytes, which are unsigned on the left. Those are multiplied on any CPU; or in
+// 16 bits, for weights that cannot overflow them; or by the CPU's dot product.
+enum Operands { kFloats, kBf16, kInt8, kInt8In16Bits, kInt8ByDotProduct, kKindsOfOperands };
+
 // The right operand of a GEMM, as ops/fused/packing.py lays it out:
 // [groups, panels, components, depth, panel_width]. `depth` and `outputs` are a group's.
 struct PackedMatrix {
   const float *weights, *bias;  // Both are null for an absent layer.
   int depth, outputs, panel_width;
   int components;  // 6 for Winograd's transform along one axis, and else 1
-  bool bf16;       // whether each float holds the bfloat16 of two depths
+  int operands;
+  // With integers: each output's scale, laid out as the bias, and how the left operand is rounded.
+  // A scale of 0 there says that it is uint8 already. Its channels and depth then count words.
+  const float* scales;
+  QParams left;
+  bool skips_padding;  // whether padding adds nothing to the accumulators
 };
 
 // x * scale + shift. Either may be absent, and has stride 0 where it is broadcast.
@@ -107,7 +135,8 @@ struct Predictor {
 
 // Every kernel, with its arguments ahead of Resources. Those that cuda/api.h has too are described
 // there; here, gradients need not start at zero, and the loss has a pair of sums for each source
-// row. The fused inference kernels, from conv2d on, take float32 with adjacent channels.
+// row. The fused inference kernels, from conv2d on, take float32 with adjacent channels. `affine`
+// and `pool2d` also read uint8, as whole numbers.
 // clang-format off
 #define PANO_CPU_KERNELS(X) \
   X(deform_forward, const DeformGeometry&, const DeformTensors&, const View& output, \
@@ -135,8 +164,8 @@ struct Predictor {
   X(conv2d, const Convolution&, const Epilogue&) \
   X(conv2d_winograd, const Convolution&, const Epilogue&) \
   X(inverted_residual, const InvertedResidual&, const Epilogue&) \
-  X(deform_layer, const DeformGeometry&, const DeformTensors&, const Predictor&, const Epilogue&, \
-    Index window_bytes) \
+  X(deform_layer, const DeformGeometry&, const DeformTensors&, const Predictor&, \
+    const PackedMatrix& weights_if_packed, const Epilogue&, Index window_bytes) \
   X(affine, const DeformGeometry&, const View& input_of_any_layout, const Affine&, const Epilogue&) \
   X(layer_norm, const DeformGeometry&, const View& input, float epsilon, const Affine&, \
     const Epilogue&) \
@@ -157,6 +186,9 @@ struct Kernels {
 std::vector<std::string> instruction_sets();
 
 bool has_bfloat16();
+
+// VNNI, or Arm's dot product.
+bool has_dot_product(const std::string& instruction_set);
 
 const Kernels& kernels(const std::string& instruction_set);
 

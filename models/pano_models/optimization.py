@@ -1,17 +1,22 @@
 """`optimize`: a network's frozen inference copy, on `pano_kernels.optimize`."""
 
+import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 import pano_kernels as pk
-from pano_kernels.inference import Optimized
+from pano_kernels.inference import Agreement, Optimized
+from pano_kernels.inference.calibrator import TOLERANCE
 from pano_kernels.inference.snapshot import frozen_copy
 from pano_models.networks.segmenter import Segmenter
 
 _EXAMPLE = 1, 3, 64, 128  # Whole strides of any network. Each other size is traced as it comes.
+# A class counts as lost if it keeps less than this share of at least so many pixels of logits.
+_LEAST_KEPT, _FEWEST_PIXELS = 0.5, 500
 # An override of one of these may call `heads`, which then runs unoptimized.
 _PREDICTING = "forward", "logits", "coarse_logits", "predict", "predict_with_uncertainty"
 
@@ -51,6 +56,11 @@ class Frozen(Segmenter):
         """Frees the feature maps' memory, which is otherwise kept for the next call."""
         self._engine.release_memory()
 
+    @property
+    def agreement(self) -> Agreement | None:
+        """Of int8 with float32."""
+        return self._engine.agreement
+
     def train(self, mode: bool = True) -> Any:
         return self._refuse() if mode else self
 
@@ -77,12 +87,32 @@ def _blank(kind: Any) -> Frozen:
     return object.__new__(_frozen_class(kind))
 
 
+def _output_names(model: Segmenter) -> list[str]:
+    names = model.classes.names
+    labels = model.as_labels(torch.arange(model.classes.output_count, device="cpu")).tolist()
+    return [names[each] if each < len(names) else "void" for each in labels]
+
+
+def _check_labels(model: Segmenter, found: Agreement, tolerance: float) -> None:
+    lost = any(
+        pixels >= _FEWEST_PIXELS and matches < min(_LEAST_KEPT, 1 - tolerance) * pixels
+        for pixels, matches in zip(found.pixels, found.matches)
+    )
+    if lost or found.labels < 1 - tolerance:
+        raise ValueError(
+            f"int8 changes too many of {type(model).__name__}'s labels. Use float32, or other "
+            f"calibration images.\n{found}"
+        )
+
+
 def optimize(
-    model: Segmenter, *, dtype: torch.dtype = torch.float32, cuda_graphs: bool = False
-) -> Segmenter:
+    model: Segmenter, *, dtype: torch.dtype = torch.float32, cuda_graphs: bool = False,
+    calibration: Iterable[tuple[Tensor]] | None = None, tolerance: float = TOLERANCE,
+) -> Segmenter:  # fmt: skip
     """A frozen copy on the model's device, with the same `model(x)` and `predict(x)`, for any size.
 
-    The options are those of `pano_kernels.optimize`.
+    The options are those of `pano_kernels.optimize`. Here `tolerance` also bounds the share of
+    labels that int8 changes, and no class may lose half of its pixels.
     """
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if not isinstance(model, Segmenter) or isinstance(model, Frozen):
@@ -95,8 +125,12 @@ def optimize(
         _EXAMPLE, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
     )
     engine = pk.optimize(
-        _MainLogits(model), (noise.to(model.device),), dtype=dtype, cuda_graphs=cuda_graphs
-    )
+        _MainLogits(model), (noise.to(model.device),), dtype=dtype, cuda_graphs=cuda_graphs,
+        calibration=calibration, tolerance=tolerance,
+    )  # fmt: skip
+    if engine.agreement:
+        engine.agreement = dataclasses.replace(engine.agreement, names=_output_names(model))
+        _check_labels(model, engine.agreement, tolerance)
     frozen = _blank(type(model))
     vars(frozen).update(
         vars(model),

@@ -18,10 +18,10 @@ class Step(NamedTuple):
 
     def __str__(self) -> str:
         what = f"PyTorch's, since {self.reason}" if self.kernel is None else self.kernel
-        return f"{_shortened(self.layers)}: {self.operator}" + f" ({what})" * bool(what)
+        return f"{shortened(self.layers)}: {self.operator}" + f" ({what})" * bool(what)
 
 
-def _shortened(layers: tuple[str, ...]) -> str:
+def shortened(layers: tuple[str, ...]) -> str:
     """A parent's name is left out where its parts stand."""
     own = [
         x for x in layers if not any(y != x and y.startswith(f"{x}." if x else "") for y in layers)
@@ -56,4 +56,4 @@ def explain_node(node: Node, in_place: bool = False, unfused: str | None = None)
 def explain_graph(graph: Graph, memory: MemoryPlan, unfused: str | None) -> Explanation:
     """`unfused` is why no layer of the graph was fused."""
     launched = (node for node in graph.nodes if not is_view(node.target))
-    return Explanation(explain_node(x, bool(memory.place(x)), unfused) for x in launched)
+    return Explanation(explain_node(x, memory.holds(x), unfused) for x in launched)

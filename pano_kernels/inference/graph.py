@@ -4,8 +4,8 @@ A node has only keyword arguments. Constants stand in them as tensors.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -27,10 +27,19 @@ class Refusal(ValueError):
     """The module does something that a graph cannot repeat."""
 
 
+class Statistics(NamedTuple):
+    """Of a GEMM's left operand, over the calibration batches."""
+
+    qparams: tuple[float, float]
+    means: tuple[float, ...]  # by channel
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     bf16: bool = False
     int8: bool = False
+    # The GEMMs that run in int8 on a CPU, by the keys of passes/quantize.py.
+    quantized: Mapping[Hashable, Statistics] | None = None
     for_export: bool = False
     gpu_kernels: bool = True  # Without them, a GPU's fused layers run as their references.
 

@@ -3,7 +3,10 @@
 import collections
 import math
 
-from pano_kernels.inference.graph import Graph, Node, Value, is_float32_on_cpu, shape
+import torch
+from torch import Tensor
+
+from pano_kernels.inference.graph import Graph, Node, Value, device_of, dtype_of, shape
 from pano_kernels.inference.operators import is_view
 from pano_kernels.inference.passes.patterns import concatenated
 from pano_kernels.ops.fused import FusedOp
@@ -20,7 +23,13 @@ def root(value: Value) -> Value:
 
 
 def is_concatenation(node: Node) -> bool:
-    return bool(concatenated(node)) and is_float32_on_cpu(node)
+    is_served = dtype_of(node) in (torch.float32, torch.uint8) and device_of(node).type == "cpu"
+    return bool(concatenated(node)) and is_served
+
+
+def _floats(buffer: Node) -> int:
+    floats = -(-math.prod(shape(buffer)) * dtype_of(buffer).itemsize // 4)
+    return floats + -floats % _ALIGNMENT
 
 
 class MemoryPlan:
@@ -46,14 +55,15 @@ class MemoryPlan:
         self.floats = 0
         self._pack()
 
-    def place(self, node: Node) -> tuple[tuple[int, ...], tuple[int, ...], int] | None:
-        """Its shape, strides and offset in the arena."""
-        if node not in self._within:
-            return None
+    def holds(self, node: Node) -> bool:
+        return node in self._within
+
+    def place(self, node: Node, arena: Tensor) -> Tensor:
         buffer, channel = self._within[node]
         _, channels, height, width = shape(buffer)
         strides = height * width * channels, 1, width * channels, channels
-        return shape(node), strides, self._offsets[buffer] + channel
+        memory = arena[self._offsets[buffer] :].view(dtype_of(node))[channel:]
+        return memory.as_strided(shape(node), strides)
 
     def _nest_parts(self, placed: list[Node]) -> None:
         """Kernels write a concatenation's parts where they belong."""
@@ -72,6 +82,8 @@ class MemoryPlan:
             residual = node.kwargs.get("residual")
             if not isinstance(residual, Node) or residual not in self._within:
                 continue
+            if dtype_of(residual) != dtype_of(node):
+                continue
             others = [
                 root(x)
                 for name, x in node.kwargs.items()
@@ -88,9 +100,8 @@ class MemoryPlan:
         for node, (buffer, _) in self._within.items():
             steps[buffer] += self._first[node], self._last[node]
         taken: list[tuple[int, int, int, int]] = []
-        for buffer in sorted(steps, key=lambda each: -math.prod(shape(each))):
-            size, offset = math.prod(shape(buffer)), 0
-            size += -size % _ALIGNMENT
+        for buffer in sorted(steps, key=lambda each: -_floats(each)):
+            size, offset = _floats(buffer), 0
             first, last = min(steps[buffer]), max(steps[buffer])
             for start, end, _, _ in sorted(x for x in taken if x[2] <= last and x[3] >= first):
                 if offset + size <= start:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from pano_kernels.inference.agreement import Agreement
 from pano_kernels.inference.compiled import Handle
 from pano_kernels.inference.cuda_graphs import Casts
 from pano_kernels.inference.engine import Engine, flatten
@@ -37,6 +38,7 @@ class Optimized(nn.Module):
         self.module, self.training = module, False
         self._options, self._cuda_graphs, self._cast = options, cuda_graphs, cast
         self.example: tuple[Any, ...] = ()  # with placeholders for its tensors
+        self.agreement: Agreement | None = None  # of int8 with float32
         self._start()
 
     def _start(self) -> None:

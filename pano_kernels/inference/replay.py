@@ -114,18 +114,18 @@ class CapturedReplay(Replay):
             launch(self._fixed)
 
     def _add(self, node: Node) -> None:
-        if place := self._plan.place(node):
-            self._fixed[node] = self._arena.as_strided(*place)
+        if is_placed := self._plan.holds(node):
+            self._fixed[node] = self._plan.place(node, self._arena)
         if isinstance(node.target, FusedOp):
-            if not place:
+            if not is_placed:
                 self._steps.append(functools.partial(_allocate, node, self._format(node)))
             self._capture(functools.partial(_launch, node), [node, *node.all_input_nodes])
-        elif place and is_concatenation(node):
+        elif is_placed and is_concatenation(node):
             parts = concatenated(node)
             for part, target in zip(
                 parts, self._fixed[node].split([shape(x)[1] for x in parts], 1)
             ):
-                if not (self._plan.place(part) and self._fixed[part].is_set_to(target)):
+                if not (self._plan.holds(part) and self._fixed[part].is_set_to(target)):
                     self._capture(functools.partial(_copy_part, target, part), [part])
         elif not self._add_view(node):
             super()._add(node)

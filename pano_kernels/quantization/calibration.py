@@ -9,10 +9,11 @@ _BINS = 2**15
 BINS_PER_OCTAVE = 128
 
 
-def histogram(values: Tensor) -> Tensor:
-    """The count of absolute values in each bin, on the CPU."""
-    bits = values.detach().float().abs().flatten().view(torch.int32)
-    return torch.bincount(bits >> _DROPPED_BITS, minlength=_BINS).cpu()
+def histograms(values: Tensor) -> Tensor:
+    """[2, bins]: the count of absolute values in each bin, of the negative and of the positive."""
+    in_order = values.detach().permute(sorted(range(values.dim()), key=values.stride)[::-1])
+    bins = (in_order.float().flatten().view(torch.int32) >> _DROPPED_BITS).add_(_BINS)
+    return torch.bincount(bins, minlength=2 * _BINS).view(2, _BINS).cpu()
 
 
 def bin_values(bins: Tensor, fraction: float) -> Tensor:
@@ -26,14 +27,18 @@ class ActivationObserver:
 
     def __init__(self) -> None:
         self.batches = 0
-        self.histogram = torch.zeros(_BINS, dtype=torch.int64, device="cpu")
+        self.by_sign = torch.zeros(2, _BINS, dtype=torch.int64, device="cpu")
         self._sum_of_means = torch.zeros((), dtype=torch.float64, device="cpu")
 
     def update(self, activation: Tensor) -> None:
         means = activation.detach().float().mean((0, *range(2, activation.dim())))
-        self.histogram += histogram(activation)
+        self.by_sign += histograms(activation)
         self._sum_of_means = self._sum_of_means + means.cpu().double()
         self.batches += 1
+
+    @property
+    def histogram(self) -> Tensor:
+        return self.by_sign.sum(0)
 
     @property
     def channel_means(self) -> Tensor:

@@ -106,9 +106,10 @@ inline Slice map_row(const View& view, Index entry, Index channel, Index y, Inde
   return {view, view.at(entry, channel, y, x), view.stride[1], view.stride[3]};
 }
 
-// The [pixels, channels] of a float32 feature map's row, from x on.
-inline Block pixels_of(const View& view, Index entry, Index y, Index x) {
-  return {static_cast<float*>(view.data) + view.at(entry, 0, y, x), view.stride[3], view.stride[1]};
+// The [pixels, channels] of a feature map's row, from x on.
+template <class T = float>
+Strided<T> pixels_of(const View& view, Index entry, Index y, Index x) {
+  return {static_cast<T*>(view.data) + view.at(entry, 0, y, x), view.stride[3], view.stride[1]};
 }
 
 // The same as map_row, of a tensor with one axis of pixels.

@@ -5,6 +5,12 @@
 
 #include "cpu/api.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace pano::cpu {
 
 namespace baseline {
@@ -51,6 +57,21 @@ std::vector<std::string> instruction_sets() {
 bool has_bfloat16() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+bool has_dot_product([[maybe_unused]] const std::string& instruction_set) {
+#if defined(__x86_64__)
+  if (instruction_set == "avx512") return __builtin_cpu_supports("avx512vnni");
+  unsigned features, unused;
+  return PANO_ASSEMBLES_AVX_VNNI && instruction_set == "avx2" &&
+         __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
 #else
   return false;
 #endif

@@ -30,7 +30,7 @@ class Prefetcher {
   // A box of a map, from the element at `first`.
   void add(const View& map, Index first, int channels, int height, int width) {
     if (!map.data) return;
-    const Index size = map.dtype == kFloat32 ? 4 : 2, *stride = map.stride;
+    const Index size = bytes_of(map.dtype), *stride = map.stride;
     if (stride[3] == 1) {
       for (int c = 0; c < channels; ++c)
         add(map.data, (first + c * stride[1]) * size, width * size, height, stride[2] * size);

@@ -14,8 +14,9 @@ struct Pixels {
   Index entry;
   int y, x, count, step = 1;
 
-  Block of(const View& map, Range channels) const {
-    const Block row = pixels_of(map, entry, y, x);
+  template <class T = float>
+  Strided<T> of(const View& map, Range channels) const {
+    const Strided<T> row = pixels_of<T>(map, entry, y, x);
     return {row.at(0, channels.first), row.row * step, row.column};
   }
 };
@@ -28,8 +29,19 @@ void apply_affine(const Affine&, Block target, Block source, Pixels, Range chann
 // Writes the output. It may spoil `results`.
 void finish(const Epilogue&, Pixels, Range channels, Block results);
 
+inline bool has_bytes(const Epilogue& epilogue) {
+  return epilogue.output.dtype == kUInt8 || epilogue.residual.dtype == kUInt8;
+}
+
+inline bool spoils_results(const Epilogue& epilogue) {
+  return (epilogue.residual.data && epilogue.before.kind > kPrelu) ||
+         epilogue.output.stride[1] != 1 ||
+         (has_bytes(epilogue) && (epilogue.before.kind > kPrelu || epilogue.after.kind));
+}
+
 inline bool only_writes(const Epilogue& epilogue) {
-  return !epilogue.residual.data && !epilogue.before.kind && !epilogue.after.kind;
+  return !epilogue.residual.data && !epilogue.before.kind && !epilogue.after.kind &&
+         !has_bytes(epilogue);
 }
 
 // Of an activation that only clamps, and else null.
@@ -46,7 +58,7 @@ inline TileEpilogue in_registers(const Epilogue& epilogue, Pixels pixels, Range 
   const Activation &last = sums ? epilogue.after : epilogue.before,
                    &other = sums ? epilogue.before : epilogue.after;
   if (other.kind || (last.kind && !bounds_of(last)) || epilogue.output.stride[1] != 1 ||
-      channels.count % kLanes)
+      channels.count % kLanes || has_bytes(epilogue))
     return {};
   return {pixels.of(epilogue.output, channels),
           sums ? pixels.of(epilogue.residual, channels) : Block{}, bounds_of(last)};

@@ -4,6 +4,7 @@
 
 #include "cpu/core/copy.h"
 #include "cpu/core/prefetcher.h"
+#include "cpu/core/simd_integer.h"
 
 namespace pano::cpu::PANO_ISA {
 
@@ -15,9 +16,6 @@ struct Panels {
   const float* data;
   Index row, panel = kPanel;
 };
-
-// With kBf16, each float of both operands holds the bfloat16 of two depths.
-enum Operands { kPlain, kBf16 };
 
 using MicroKernel = void (*)(Block result, Block left, Panels right, int depth, bool accumulate);
 
@@ -34,7 +32,7 @@ struct PanelTask {
   Panels right;
   int rows, depth;
   bool accumulate;
-  const float* bias;  // or null
+  const float *bias, *scales;  // Either may be null. Integer sums are scaled, and then added.
   TileEpilogue epilogue;
   uintptr_t ahead;  // weights to fetch meanwhile, `ahead_step` bytes for each depth
   int ahead_step;
@@ -46,7 +44,8 @@ struct MicroKernels {
   MicroKernel tiles[kTileRows][kTileVectors];
   void (*panels[kTileVectors])(const PanelTask&);
 };
-extern const MicroKernels kMicroKernels[kHasBf16 ? 2 : 1];
+// Integers have only panels, and what the instruction set lacks has neither.
+extern const MicroKernels kMicroKernels[kKindsOfOperands];
 
 // For a tile of up to so many rows and vectors.
 PANO_INLINE MicroKernel micro_kernel(Operands kind, int rows, int vectors) {
@@ -76,9 +75,28 @@ inline void round_columns_to_bf16(Block target, Block source, int rows, int colu
   }
 }
 
+// The same to uint8, four columns to a word.
+inline void round_columns_to_bytes(Block target, Block source, int rows, int columns, QParams q) {
+  const Vec gain = splat(1 / q.scale), zero = splat(q.zero_point);
+  for (int row = 0; row < rows; ++row) {
+    const auto convert = [&](int c, auto read) __attribute__((always_inline)) {
+      Vec values[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) values[i] = read(c + i * kLanes) * gain + zero;
+      store(target.data + row * target.row + c / 4, to_bytes(values));
+    };
+    const float* const from = source.at(row, 0);
+    int c = 0;
+    for (; c + 4 * kLanes <= columns; c += 4 * kLanes)
+      convert(c, [&](int k) { return load(from + k); });
+    if (c < columns)
+      convert(c, [&](int k) { return k < columns ? load_some(from + k, columns - k) : Vec{}; });
+  }
+}
+
 // result [rows, columns] = or += left [rows, depth] times right [depth, columns].
 // The result's rows are contiguous, and its and the right operand's are used up to a whole vector.
-template <Operands Kind = kPlain>
+template <Operands Kind = kFloats>
 void gemm(Block result, Block left, Panels right, int rows, int columns, int depth, bool accumulate,
           Prefetcher* prefetcher = nullptr) {
   const int tiles = (columns + kPanel - 1) / kPanel * ((rows + kTileRows - 1) / kTileRows);

@@ -5,6 +5,13 @@ namespace pano::cpu::PANO_ISA {
 
 namespace {
 
+constexpr bool is_integer(Operands kind) { return kind >= kInt8; }
+
+// Without a dot product, partial sums take registers of their own.
+constexpr int rows_of(Operands kind) {
+  return kind == kInt8 || kind == kInt8In16Bits ? 4 : kTileRows;
+}
+
 template <Operands Kind, int Rows, int Vectors>
 class Tile {
  public:
@@ -22,17 +29,43 @@ class Tile {
       for (int j = 0; j < Vectors; ++j) vectors[j] = load(right.data + j * kLanes);
       for_each([&](int i, int j) {
         const float* element = left.data + i * left.row;
-        if constexpr (Kind == kBf16) {
-          set[i][j] = dot_bf16(set[i][j], Vec(BitsVec{} + load<uint32_t>(element)), vectors[j]);
+        Vec& sum = set[i][j];
+        if constexpr (Kind == kFloats) {
+          sum += *element * vectors[j];
+        } else if constexpr (Kind == kBf16) {
+          sum = dot_bf16(sum, Vec(broadcast(element)), vectors[j]);
+        } else if constexpr (Kind == kInt8ByDotProduct) {
+          sum = Vec(dot_product(IntVec(sum), broadcast(element), IntVec(vectors[j])));
         } else {
-          set[i][j] += *element * vectors[j];
+          sum = Vec(IntVec(sum) + dot_bytes(broadcast(element), IntVec(vectors[j])));
         }
       });
       left.data += left.column, right.data += right.row;
     };
-    for (; depth >= 2; depth -= 2) each_pair(), step(sums_[0]), step(sums_[kSets - 1]);
+    for (; depth >= 2; depth -= 2) {
+      each_pair();
+      if constexpr (Kind == kInt8In16Bits) {
+        two_steps_in_16_bits(left, right);
+        left.data += 2 * left.column, right.data += 2 * right.row;
+      } else {
+        step(sums_[0]), step(sums_[kSets - 1]);
+      }
+    }
     if (depth) step(sums_[0]);
-    if constexpr (kSets == 2) for_each([&](int i, int j) { sums_[0][i][j] += sums_[1][i][j]; });
+    if constexpr (kSets == 2) {
+      for_each([&](int i, int j) {
+        Vec &sum = sums_[0][i][j], other = sums_[1][i][j];
+        sum = is_integer(Kind) ? Vec(IntVec(sum) + IntVec(other)) : sum + other;
+      });
+    }
+  }
+
+  // Turns integer sums into floats, on top of `start`.
+  PANO_INLINE void dequantize(const float* scales, Block start) {
+    for_each([&](int i, int j) {
+      sums_[0][i][j] = to_floats(BitsVec(sums_[0][i][j])) * load(scales + j * kLanes) +
+                       load(start.data + i * start.row + j * kLanes);
+    });
   }
 
   PANO_INLINE void add(Block values) {
@@ -60,7 +93,33 @@ class Tile {
 
  private:
   // A narrow tile has too few accumulators to hide an FMA's latency, so odd steps get their own.
-  static constexpr int kSets = Vectors == 1 ? 2 : 1;
+  static constexpr int kSets = Vectors == 1 && rows_of(Kind) == kTileRows ? 2 : 1;
+
+  static PANO_INLINE IntVec broadcast(const float* word) { return IntVec{} + load<int32_t>(word); }
+
+  // Four products are summed before they are widened, which saves a quarter of the multiplies.
+  PANO_INLINE void two_steps_in_16_bits(Block left, Panels right) {
+    IntVec vectors[2][Vectors];
+#pragma GCC unroll 8
+    for (int n = 0; n < 2 * Vectors; ++n)
+      vectors[n % 2][n / 2] = load<IntVec>(right.data + n % 2 * right.row + n / 2 * kLanes);
+#pragma GCC unroll 6
+    for (int i = 0; i < Rows; ++i) {
+      SignedShortVec partial[Vectors] = {};
+#pragma GCC unroll 2
+      for (int k = 0; k < 2; ++k) {
+        const IntVec element = broadcast(left.at(i, k));
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) partial[j] += dot_byte_pairs(element, vectors[k][j]);
+      }
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) {
+        Vec& sum = sums_[0][i][j];
+        sum = Vec(IntVec(sum) + dot_shorts(partial[j], SignedShortVec{} + 1));
+        keep_in_register(sum);
+      }
+    }
+  }
 
   template <class Visit>
   static PANO_INLINE void for_each(Visit visit) {
@@ -100,13 +159,14 @@ __attribute__((flatten)) void panel_from(const PanelTask& task, int first, uintp
     Tile<Kind, Rows, Vectors> sums;
     if (output.data) sums.prefetch(output.from(first, 0));
     if (residual.data && residual.data != output.data) sums.prefetch(residual.from(first, 0));
-    if (task.accumulate || task.bias)
-      sums.start(task.accumulate ? result : Block{const_cast<float*>(task.bias), 0, 1});
+    const Block start = task.accumulate ? result : Block{const_cast<float*>(task.bias), 0, 1};
+    if (!is_integer(Kind) && start.data) sums.start(start);
     sums.multiply({task.left.at(first, 0), task.left.row, 1}, right, task.depth, [&] {
       for (int k = 0; k < (Vectors > 2 ? 2 : 1); ++k)
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * step), 0, 2);
       ahead += 2 * step;
     });
+    if (is_integer(Kind)) sums.dequantize(task.scales, start);
     if (residual.data) sums.add(residual.from(first, 0));
     if (bounds) sums.clamp_to(bounds);
     sums.write(output.data ? output.from(first, 0) : result);
@@ -118,25 +178,32 @@ __attribute__((flatten)) void panel_from(const PanelTask& task, int first, uintp
 
 template <Operands Kind, int Vectors>
 void panel(const PanelTask& task) {
-  panel_from<Kind, kTileRows, Vectors>(task, 0, task.ahead);
+  panel_from<Kind, rows_of(Kind), Vectors>(task, 0, task.ahead);
 }
 
-template <Operands Kind, int... Size, int... Width>
+template <Operands Kind, bool Exists, int... Size, int... Width>
 constexpr MicroKernels kernels_of(std::integer_sequence<int, Size...>,
                                   std::integer_sequence<int, Width...>) {
-  return {{tile<Kind, Size / kTileVectors + 1, Size % kTileVectors + 1>...},
-          {panel<Kind, Width + 1>...}};
+  if constexpr (!Exists) {
+    return {};
+  } else if constexpr (is_integer(Kind)) {
+    return {{}, {panel<Kind, Width + 1>...}};
+  } else {
+    return {{tile<Kind, Size / kTileVectors + 1, Size % kTileVectors + 1>...},
+            {panel<Kind, Width + 1>...}};
+  }
 }
 constexpr auto kSizes = std::make_integer_sequence<int, kTileRows * kTileVectors>();
 constexpr auto kWidths = std::make_integer_sequence<int, kTileVectors>();
 
 }  // namespace
 
-extern const MicroKernels kMicroKernels[kHasBf16 ? 2 : 1] = {
-    kernels_of<kPlain>(kSizes, kWidths),
-#ifdef __AVX512F__
-    kernels_of<kBf16>(kSizes, kWidths),
-#endif
+extern const MicroKernels kMicroKernels[kKindsOfOperands] = {
+    kernels_of<kFloats, true>(kSizes, kWidths),
+    kernels_of<kBf16, kHasBf16>(kSizes, kWidths),
+    kernels_of<kInt8, true>(kSizes, kWidths),
+    kernels_of<kInt8In16Bits, kHasBytePairs>(kSizes, kWidths),
+    kernels_of<kInt8ByDotProduct, kHasDotProduct>(kSizes, kWidths),
 };
 
 }  // namespace pano::cpu::PANO_ISA

@@ -15,6 +15,7 @@ class PackedGemm {
  public:
   PackedGemm(const PackedMatrix& matrix, int most_rows, int longest_chunk, Arena& arena)
       : matrix_(matrix),
+        narrowing_(matrix.operands == kBf16 ? 1 : matrix.left.scale ? 2 : 0),
         chunk_(
             round_up(blocks_of(matrix.depth, blocks_of(matrix.depth, longest_chunk)), 2 * kLanes)),
         room_(most_rows),
@@ -41,19 +42,38 @@ class PackedGemm {
           continue;
         left = left_, depths.count = 0;
       }
-      if (matrix_.bf16) round_columns_to_bf16(left_, left, rows, depths.count), left = left_;
-      run_chunk(sums, left, rows, outputs, depths, group, std::exchange(started, true),
-                k + chunk_ < matrix_.depth ? TileEpilogue{} : epilogue);
+      run_chunk(sums, narrowed(left_, left, rows, depths.count), rows, outputs, depths, group,
+                std::exchange(started, true), k + chunk_ < matrix_.depth ? TileEpilogue{} : epilogue,
+                prefetcher_);
     }
   }
 
-  const float* bias(int group) const {
-    return matrix_.bias ? matrix_.bias + Index(group) * round_up(matrix_.outputs, kPackedPanel)
-                        : nullptr;
+  // For a caller that cuts the depth itself, at multiples of 8. It spoils `left`.
+  void add_chunk(Block sums, Block left, int rows, Range depths, Prefetcher* prefetcher) const {
+    run_chunk(sums, narrowed(left, left, rows, depths.count), rows, {0, matrix_.outputs}, depths, 0,
+              depths.first, {}, prefetcher);
+  }
+
+  const float* bias(int group) const { return by_output(matrix_.bias, group); }
+
+  // A word of the left operand that stands for zeros.
+  Vec padding() const {
+    return Vec(BitsVec{} + (matrix_.left.scale ? 0 : matrix_.left.zero_point * 0x01010101u));
   }
 
  private:
-  int words(int depth) const { return matrix_.bf16 ? (depth + 1) / 2 : depth; }
+  int words(int depth) const { return (depth + (1 << narrowing_) - 1) >> narrowing_; }
+
+  Block narrowed(Block target, Block left, int rows, int depth) const {
+    if (!narrowing_) return left;
+    matrix_.operands == kBf16 ? round_columns_to_bf16(target, left, rows, depth)
+                              : round_columns_to_bytes(target, left, rows, depth, matrix_.left);
+    return target;
+  }
+
+  const float* by_output(const float* values, int group) const {
+    return values ? values + Index(group) * round_up(matrix_.outputs, kPackedPanel) : nullptr;
+  }
 
   // Of a panel's first output.
   const float* weights(Index group, int output, int component, int depth) const {
@@ -65,15 +85,16 @@ class PackedGemm {
   }
 
   void run_chunk(Block sums, Block left, int rows, Range outputs, Range depths, int group,
-                 bool accumulate, const TileEpilogue& epilogue) const {
+                 bool accumulate, const TileEpilogue& epilogue, Prefetcher* prefetcher) const {
     const int width = matrix_.panel_width, components = matrix_.components;
     const int tiles = blocks_of(rows, kTileRows) * blocks_of(width, kPanel);
     const float* const biases = components == 1 ? bias(group) : nullptr;
-    const auto& panels = kMicroKernels[matrix_.bf16 ? kBf16 : kPlain].panels;
+    const float* const scales = by_output(matrix_.scales, group);
+    const auto& panels = kMicroKernels[matrix_.operands].panels;
     PanelTask task = {};
     task.rows = rows, task.depth = words(depths.count), task.accumulate = accumulate;
-    task.epilogue = epilogue, task.prefetcher = prefetcher_;
-    task.lines = prefetcher_->share(components * blocks_of(outputs.count, width) * tiles);
+    task.epilogue = epilogue, task.prefetcher = prefetcher;
+    task.lines = prefetcher->share(components * blocks_of(outputs.count, width) * tiles);
     // Each tile fetches its share of the panel that comes next.
     task.ahead_step = std::min<int>(64, blocks_of(width * sizeof(float), tiles));
     const Index next_panel = Index(components) * words(matrix_.depth) * width;
@@ -95,6 +116,7 @@ class PackedGemm {
           if (epilogue.residual.data)
             task.epilogue.residual.data = epilogue.residual.data + first - outputs.first + j;
           task.right = {panel + j, width}, task.bias = biases ? biases + first + j : nullptr;
+          task.scales = scales ? scales + first + j : nullptr;
           panels[std::min(kTileVectors, blocks_of(columns - j, kLanes)) - 1](task);
         }
       }
@@ -102,6 +124,7 @@ class PackedGemm {
   }
 
   const PackedMatrix matrix_;
+  const int narrowing_;  // log2 of the depths that are rounded into one word
   const int chunk_, room_;
   const Block left_;
   Prefetcher* prefetcher_;

@@ -24,12 +24,12 @@ void copy_vectors(float* target, Index target_step, const float* source, Index s
 
 // `count` channels of every `stride`th pixel from `column` on, of a row that is null for padding.
 inline void gather_tap(Block target, const float* line, Index step, int column, int stride,
-                       int width, int pixels, int count) {
+                       int width, int pixels, int count, Vec padding) {
   for (int p = 0; p < pixels; ++p, column += stride, target.data += target.row) {
     if (line && ScalarLanes::in_range(column, width)) {
       copy_run(target.data, line + column * step, count);
     } else {
-      for (int k = 0; k < count; k += kLanes) store(target.data + k, Vec{});
+      for (int k = 0; k < count; k += kLanes) store(target.data + k, padding);
     }
   }
 }
@@ -37,7 +37,7 @@ inline void gather_tap(Block target, const float* line, Index step, int column, 
 // Gathers `depths` of the patches of `pixels` outputs from (y, x) on. Depth runs over kernel rows,
 // then columns, then channels.
 inline void gather_patches(const DeformGeometry& g, const View& input, Index entry, int y, int x,
-                           int pixels, Range depths, Block left) {
+                           int pixels, Range depths, Block left, Vec padding) {
   const int row_depth = g.kernel_w * g.channels;
   const Index step = input.stride[3];
   const bool adjoining = g.dilation_w == 1 && step == g.channels;
@@ -54,7 +54,7 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
         const int column = x * g.stride_w - g.padding_w + j * g.dilation_w;
         const Block target = left.from(0, i * row_depth + j * g.channels + c - depths.first);
         gather_tap(target, line ? line + c : nullptr, step, column, g.stride_w, g.width, pixels,
-                   count);
+                   count, padding);
       }
       continue;
     }
@@ -84,7 +84,7 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
         if (line && ScalarLanes::in_range(at, g.width)) {
           copy_run(target, line + at * step + c, count);
         } else {
-          for (int k = 0; k < count; k += kLanes) store(target + k, Vec{});
+          for (int k = 0; k < count; k += kLanes) store(target + k, padding);
         }
         target += count;
       }

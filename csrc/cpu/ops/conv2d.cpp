@@ -132,7 +132,7 @@ class Worker {
     plan_.for_each_row(tile, [&](Index entry, int row, Range columns, int place) {
       plan_.algorithm ? transform_input(input, entry, row, columns, depths, left.from(place, 0))
                       : gather_patches(g_, input, entry, row, columns.first, columns.count, depths,
-                                       left.from(place, 0));
+                                       left.from(place, 0), gemm_.padding());
     });
     return left;
   }
@@ -149,7 +149,7 @@ class Worker {
 
   // With a large dilation, whole kernel rows lie above or below the input.
   bool is_padding(Index tile, Range depths) const {
-    if (plan_.algorithm == kWinogradDown) return false;
+    if (plan_.algorithm == kWinogradDown || !plan_.weights.skips_padding) return false;
     const int above = depths.first / row_depth() * g_.dilation_h - g_.padding_h;
     const int below = (depths.end() - 1) / row_depth() * g_.dilation_h - g_.padding_h;
     bool outside = true;

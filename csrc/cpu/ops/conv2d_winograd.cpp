@@ -133,8 +133,9 @@ class Worker {
 
   static void prefetch_row(Prefetcher& prefetcher, const View& map, Pixels at, int channels) {
     if (!map.data || map.stride[1] != 1) return;
-    prefetcher.add(map.data, 4 * map.at(at.entry, 0, at.y, at.x), 4 * channels, at.count,
-                   4 * at.step * map.stride[3]);
+    const Index size = bytes_of(map.dtype);
+    prefetcher.add(map.data, size * map.at(at.entry, 0, at.y, at.x), size * channels, at.count,
+                   size * at.step * map.stride[3]);
   }
 
   // The first row of a cell's outputs.

@@ -11,7 +11,7 @@ namespace pano::cpu::PANO_ISA {
 class ForwardWorker {
  public:
   ForwardWorker(const DeformPlan& plan, const DeformTensors& tensors, const Predictor* predictor,
-                const Window& window, Arena& arena)
+                const PackedMatrix& packed, const Window& window, Arena& arena)
       : plan_(plan),
         sampler_(plan, tensors, window, arena),
         samples_(plan.take_block(arena, plan.chunk_slots * plan.segment)),
@@ -21,6 +21,7 @@ class ForwardWorker {
     if (!predictor) return;
     predictor_.emplace(plan, *predictor, tensors.input, arena);
     limit_ = predictor->limit;
+    if (packed.weights) packed_.emplace(packed, 0, kLongestChunk, arena);
   }
 
   void run(const Tile& tile, const Tile& next, const PackedWeights& weights, const float* bias,
@@ -29,7 +30,7 @@ class ForwardWorker {
     sampler_.begin(tile);
     if (predictor_) sampler_.use_predicted(predictor_->run(tile), limit_);
     for (int group = 0; group < plan_.groups; ++group) {
-      if (bias) start_from(bias + group * outputs, pixels);
+      if (bias && !packed_) start_from(bias + group * outputs, pixels);
       plan_.for_each_chunk(group, [&](const Chunk& chunk) {
         sampler_.sample(chunk, samples_);
         Prefetcher* prefetcher = sampler_.prepare_after(chunk, next);
@@ -40,7 +41,10 @@ class ForwardWorker {
         if (predictor_ && chunk.first_depth + chunk.depth == plan_.group_depth)
           predictor_->prefetch(*prefetcher, next);
         const bool accumulate = bias || chunk.first_depth;
-        if (along_pixels_) {
+        if (packed_) {
+          packed_->add_chunk(sums_.transposed(), samples_.transposed(), pixels,
+                             {chunk.first_depth, chunk.depth}, prefetcher);
+        } else if (along_pixels_) {
           gemm(sums_, weights.rows(group, chunk.first_depth).transposed(),
                {samples_.data, samples_.row}, outputs, pixels, chunk.depth, accumulate, prefetcher);
         } else {
@@ -82,11 +86,12 @@ class ForwardWorker {
   const bool along_pixels_;  // whether the sums' vectors run so, and not along the outputs
   const Block sums_;
   std::optional<TilePredictor> predictor_;
+  std::optional<PackedGemm> packed_;
   float limit_ = 0;
 };
 
 inline Index deform(const DeformGeometry& geometry, const DeformTensors& tensors,
-                    const Predictor* predictor, const Epilogue& epilogue, Index window_bytes,
+                    const Predictor* predictor, const PackedMatrix& packed, const Epilogue& epilogue, Index window_bytes,
                     Resources resources) {
   const DeformPlan plan(geometry, resources.threads, predictor);
   // An image too large for the window goes in bands, with half of the window spare for offsets.
@@ -104,10 +109,10 @@ inline Index deform(const DeformGeometry& geometry, const DeformTensors& tensors
   float* bias = arena.take(plan.out_channels + kLanes);
   std::vector<ForwardWorker> workers;
   for (int i = 0; i < plan.workers; ++i)
-    workers.emplace_back(plan, tensors, predictor, window, arena);
+    workers.emplace_back(plan, tensors, predictor, packed, window, arena);
   if (!resources.workspace) return arena.used();
 
-  weights.pack(tensors.weight);
+  if (!packed.weights) weights.pack(tensors.weight);
   if (tensors.bias.data) {
     std::fill_n(bias + plan.out_channels, kLanes, 0.0f);
     Slice{tensors.bias, 0, 0, tensors.bias.stride[0]}.read({bias, 0, 1}, 1, plan.out_channels);
@@ -132,13 +137,13 @@ inline Index deform(const DeformGeometry& geometry, const DeformTensors& tensors
 
 Index deform_forward(const DeformGeometry& geometry, const DeformTensors& tensors,
                      const View& output, Index window_bytes, Resources resources) {
-  return deform(geometry, tensors, nullptr, {output, {}, {}, {}}, window_bytes, resources);
+  return deform(geometry, tensors, nullptr, {}, {{output, {}, {}, {}}, {}, {}}, window_bytes, resources);
 }
 
 Index deform_layer(const DeformGeometry& geometry, const DeformTensors& tensors,
-                   const Predictor& predictor, const Epilogue& epilogue, Index window_bytes,
+                   const Predictor& predictor, const PackedMatrix& packed, const Epilogue& epilogue, Index window_bytes,
                    Resources resources) {
-  return deform(geometry, tensors, &predictor, epilogue, window_bytes, resources);
+  return deform(geometry, tensors, &predictor, packed, epilogue, window_bytes, resources);
 }
 
 }  // namespace pano::cpu::PANO_ISA

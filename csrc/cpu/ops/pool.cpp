@@ -21,7 +21,7 @@ struct Extent {
   }
 };
 
-template <bool Max>
+template <bool Max, class T>
 void pool_pixels(const DeformGeometry& g, const View& input, int kind, Pixels pixels,
                  Block target) {
   const Extent down(kind, pixels.y, g.height, g.out_height, g.kernel_h, g.stride_h, g.padding_h);
@@ -29,13 +29,16 @@ void pool_pixels(const DeformGeometry& g, const View& input, int kind, Pixels pi
   for (int p = 0; p < pixels.count; ++p) {
     const Extent across(kind, pixels.x + p, g.width, g.out_width, g.kernel_w, g.stride_w,
                         g.padding_w);
-    const float* corner = pixels_of(input, pixels.entry, down.first, across.first).data;
+    const T* corner = pixels_of<T>(input, pixels.entry, down.first, across.first).data;
     const float share = Max ? 1 : 1.0f / down.divisor / across.divisor;
-    const auto join = [](Vec a, Vec b) { return Max ? ((b > a) | (b != b) ? b : a) : a + b; };
+    const auto join = [](Vec a, Vec b) {
+      if (Max && std::is_integral_v<T>) return at_least_or_nan(a, b);
+      return Max ? ((b > a) | (b != b) ? b : a) : a + b;
+    };
     for_each_vector(g.channels, [&](int c, int lanes) {
       Vec result = splat(Max ? -INFINITY : 0);
       for (int i = 0; i < down.end - down.first; ++i) {
-        const float* line = corner + i * row_step + c;
+        const T* line = corner + i * row_step + c;
         Vec part = load_some(line, lanes);
         for (int j = 1; j < across.end - across.first; ++j)
           part = join(part, load_some(line + j * step, lanes));
@@ -51,10 +54,13 @@ void pool_pixels(const DeformGeometry& g, const View& input, int kind, Pixels pi
 // The affine comes after the pooling.
 Index pool2d(const DeformGeometry& g, const View& input, int kind, const Affine& affine,
              const Epilogue& epilogue, Resources resources) {
+  const auto pool = input.dtype == kUInt8
+                        ? (kind == kMax ? pool_pixels<true, uint8_t> : pool_pixels<false, uint8_t>)
+                        : (kind == kMax ? pool_pixels<true, float> : pool_pixels<false, float>);
   return run_elementwise(
       g.batch, g.out_height, g.out_width, g.channels, epilogue, resources,
       [&](Block target, Pixels pixels) {
-        (kind == kMax ? pool_pixels<true> : pool_pixels<false>)(g, input, kind, pixels, target);
+        pool(g, input, kind, pixels, target);
         if (affine.scale.data || affine.shift.data)
           apply_affine(affine, target, target, pixels, {0, g.channels});
         return target;

@@ -132,8 +132,8 @@ Index position_forward(const AttentionSizes& sizes, const AttentionTensors& tens
     for_each_item(slots * shares, count, [&](Index item, int worker) {
       const FlushSubnormals flush;
       const Index slot = item / shares, map = first + slot;
-      const auto run = kHasBf16 && sizes.bf16 ? &PositionForward::run < kHasBf16 ? kBf16 : kPlain >
-                                              : &PositionForward::run<kPlain>;
+      const auto run = kHasBf16 && sizes.bf16 ? &PositionForward::run < kHasBf16 ? kBf16 : kFloats >
+                                              : &PositionForward::run<kFloats>;
       (workers[worker].*run)(Head(sizes, map), Share(sizes.queries, item % shares, shares), keys,
                              slot, tensors, bias,
                              logsumexp.data ? logsumexp.data + map * sizes.queries : nullptr);

@@ -27,7 +27,7 @@ class TilePredictor {
           for (int row = 0, y = tile.y; row < tile.height; ++row, ++y) {
             const Block target = left.from(row * tile.width, 0);
             if (!predictor_.depthwise.weights) {
-              gather_patches(plan_, input_, tile.entry, y, tile.x, tile.width, depths, target);
+              gather_patches(plan_, input_, tile.entry, y, tile.x, tile.width, depths, target, Vec{});
               continue;
             }
             depthwise_row(filter, predictor_.depthwise,

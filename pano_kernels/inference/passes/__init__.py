@@ -10,7 +10,9 @@ from pano_kernels.inference.passes import (
     fold_shortcut,
     hoist_pointwise,
     inverted_residual,
+    narrow,
     prologue,
+    quantize,
     select_kernels,
     ties,
     tokens,
@@ -45,3 +47,6 @@ def fuse(graph: Graph) -> None:
     graph.rewrite(prologue.layer_norm)
     graph.rewrite(concatenation.nest)
     ties.keep(graph)
+    if graph.options.quantized:
+        quantize.apply(graph, graph.options.quantized)
+        narrow.apply(graph)

@@ -26,10 +26,9 @@ def _fused(graph: Graph, node: Node, **layers: dict[str, Any]) -> Value | None:
     """`layers` are some of expand, depthwise and project, of which `node` is the last."""
     (first_name, first), *_, (last_name, last) = layers.items()
     hidden = max(math.prod(shape(each["input"])) for each in list(layers.values())[1:])
-    if (
-        hidden < _SMALLEST_HIDDEN
-        or sum(each["weight"].numel() for each in layers.values()) > _MOST_WEIGHTS
-    ):
+    # Calibration holds for one graph, whatever the input's size.
+    is_small = hidden < _SMALLEST_HIDDEN and graph.options.quantized is None
+    if is_small or sum(each["weight"].numel() for each in layers.values()) > _MOST_WEIGHTS:
         return None
     named = {
         "input": first["input"],

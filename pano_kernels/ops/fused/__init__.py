@@ -3,7 +3,7 @@
 from pano_kernels.ops.fused.affine import affine
 from pano_kernels.ops.fused.attention import attention
 from pano_kernels.ops.fused.conv2d import conv2d
-from pano_kernels.ops.fused.conv_transpose2d import conv_transpose2d
+from pano_kernels.ops.fused.conv_transpose2d import by_output, conv_transpose2d
 from pano_kernels.ops.fused.definition import FusedOp
 from pano_kernels.ops.fused.deform_layer import deform_layer
 from pano_kernels.ops.fused.inverted_residual import inverted_residual
@@ -16,6 +16,7 @@ __all__ = [
     "FusedOp",
     "affine",
     "attention",
+    "by_output",
     "conv2d",
     "conv_transpose2d",
     "deform_layer",

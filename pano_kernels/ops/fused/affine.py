@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from pano_kernels.ops._core import native
+from pano_kernels.ops.fused import int8
 from pano_kernels.ops.fused.definition import (
     FusedOp,
     Shape,
@@ -48,7 +49,11 @@ class Affine(WithAffine):
         return self.check_affine(self.input.shape)
 
     def reference(self) -> Tensor:
-        return self.apply_affine(self.input)
+        return self.apply_affine(int8.dequantize(self.input, ()))
+
+    def takes_bytes(self) -> bool:
+        """As whole numbers."""
+        return True
 
     def launch(self, output: Tensor) -> None:
         shape = output.shape

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from pano_kernels.ops._core import native
-from pano_kernels.ops.fused import activations, packing
+from pano_kernels.ops.fused import activations, int8, packing
 from pano_kernels.ops.fused.activations import ACTIVATIONS
 from pano_kernels.ops.fused.affine import WithAffine
 from pano_kernels.ops.fused.definition import (
     FusedOp,
     Shape,
     by_pixel,
+    gemm_operand,
     geometry,
     require_shape,
     window_size,
 )
+from pano_kernels.ops.fused.int8 import QParams
 from pano_kernels.ops.fused.inverted_residual import TALLEST_DEPTHWISE, InvertedResidual, convolve
 from pano_kernels.ops.fused.norms import LayerNorm, standardized
 from pano_kernels.ops.fused.packing import (
@@ -56,6 +58,8 @@ class Conv2d(WithAffine):
     epsilon: float = -1.0
     bf16: bool = False  # Rounds the GEMM's operands.
     winograd: bool = True  # Without it, equal patches give equal bits.
+    weight_scale: Tensor | None = None
+    weight_qparams: QParams = ()
 
     @property
     def is_pointwise(self) -> bool:
@@ -78,6 +82,10 @@ class Conv2d(WithAffine):
         return window and square and self.groups > 1 and depth in (4, 8) and not self.bf16
 
     @property
+    def is_gemm(self) -> bool:
+        return not (self.is_depthwise or self.has_narrow_groups)
+
+    @property
     def has_prologue(self) -> bool:
         return self.scale is not None or self.shift is not None or self.epsilon >= 0
 
@@ -91,6 +99,10 @@ class Conv2d(WithAffine):
         if depth * self.groups != channels:
             raise ValueError(f"input must have {depth * self.groups} channels, got {channels}")
         require_shape("bias", self.bias, [outputs])
+        if int8.check_gemm("weight", self.weight_scale, self.weight_qparams, outputs) and (
+            self.bf16 or not self.is_gemm
+        ):
+            raise ValueError("int8 is for GEMMs that are not bfloat16")
         activations.check(self.input_activation, self.input_parameters, channels)
         if (self.has_prologue or self.input_activation) and not (
             self.has_prologue and self.is_pointwise
@@ -98,12 +110,20 @@ class Conv2d(WithAffine):
             raise ValueError("a prologue needs a scale or a shift, and a pointwise convolution")
         return batch, outputs, *window_size(sides, kernel, self.stride, self.padding, self.dilation)
 
-    def reference(self) -> Tensor:
+    def gemms(self) -> list[str]:
+        return ["weight"] * self.is_gemm
+
+    def gemm_inputs(self) -> dict[str, Tensor]:
         x = self.apply_affine(standardized(self.input, self.epsilon))
-        x = ACTIVATIONS[self.input_activation](x, self.input_parameters)
-        return convolve(
-            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        )
+        return {"weight": ACTIVATIONS[self.input_activation](x, self.input_parameters)}
+
+    def takes_bytes(self) -> bool:
+        return bool(self.weight_qparams) and not (self.has_prologue or self.weight.shape[1] % 4)
+
+    def reference(self) -> Tensor:
+        x = self.gemm_inputs()["weight"]
+        operands = int8.rounded(x, self.weight, self.weight_scale, self.weight_qparams)
+        return convolve(*operands, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
     def flops(self) -> int:
         x, weight = map(list, (self.input, self.weight))
@@ -111,9 +131,11 @@ class Conv2d(WithAffine):
         return 2 * math.prod([x[0], *sides, *weight])
 
     def algorithm(self) -> int:
-        """The cheapest, by a count of FMAs, transforms and weights."""
-        if self.bf16 or not self.winograd or tuple(self.stride) != (1, 1):
-            return DIRECT
+        costs = self.costs()
+        return min(costs, key=costs.__getitem__)
+
+    def costs(self) -> dict[int, float]:
+        """Of each algorithm that it may use, by a count of FMAs, transforms and weights."""
         batch, outputs, height, width = self.shape()
         groups = packing.merged_groups(outputs, self.groups)
         channels, vectors = self.input.shape[1] // groups, -(-outputs // groups // VECTOR)
@@ -128,6 +150,8 @@ class Conv2d(WithAffine):
             return weights * max(batch * cells * share, streamed) + batch * cells * transforms
 
         costs = {DIRECT: cost(height * width, rows * columns, rows * columns * transformed, inside)}
+        if self.bf16 or self.weight_qparams or not self.winograd or tuple(self.stride) != (1, 1):
+            return costs
         each = 6 * _TRANSFORM_COST
         if columns == 3:
             costs[WINOGRAD_ACROSS] = cost(
@@ -139,7 +163,7 @@ class Conv2d(WithAffine):
             costs[WINOGRAD_2D] = cost(
                 down * across, 36, 36 * _TRANSFORM_2D_COST * (transformed + vectors)
             )
-        return min(costs, key=costs.__getitem__)
+        return costs
 
     def launch(self, output: Tensor) -> None:
         if self.epsilon >= 0:
@@ -148,31 +172,33 @@ class Conv2d(WithAffine):
             LayerNorm(input=self.input, weight=ones, bias=zeros, epsilon=self.epsilon).launch(x)
             replace(self, input=x, epsilon=-1.0).launch(output)
             return
-        if self.is_depthwise or self.has_narrow_groups:
+        if not self.is_gemm:
             kept = InvertedResidual.__dataclass_fields__.keys() & vars(self)
             shared = {name: getattr(self, name) for name in kept}
             InvertedResidual(depthwise=self.weight, depthwise_bias=self.bias, **shared).launch(
                 output
             )
             return
-        x, algorithm = by_pixel(self.input), self.algorithm()
+        x, algorithm = gemm_operand(self.input), self.algorithm()
         weights = packing.once(
-            packing.matrix, self.weight, self.bias, self.bf16, algorithm, self.groups
-        )
+            packing.matrix, self.weight, self.bias, self.bf16, algorithm, self.groups,
+            self.weight_scale, tuple(self.weight_qparams),
+        )  # fmt: skip
         residual = None if self.residual is None else by_pixel(self.residual)
         if self.is_pointwise and not self.has_prologue:
             x, output, residual = _as_one_entry(x, output, residual)
         window = self.weight.shape[2:], self.stride, self.padding, self.dilation
         sizes = geometry(x.shape, output.shape, *window, groups=weights.groups)
         activation = activations.struct(self.input_activation, self.input_parameters, x.shape[1])
-        layer = sizes, native.view(x), weights.struct(), algorithm, self.affine(x.shape), activation
+        matrix = weights.struct(self.input.dtype == torch.uint8)
+        layer = sizes, native.view(x), matrix, algorithm, self.affine(x.shape), activation
         kernel = "conv2d_winograd" if algorithm == WINOGRAD_2D else "conv2d"
         native.run_on_cpu(kernel, (), layer, self.epilogue(output, residual))
 
     def describe(self) -> list[str]:
         kind = "depthwise" if self.is_depthwise else "grouped" * (self.groups > 1)
-        direct = self.is_depthwise or self.has_narrow_groups
-        algorithm = "" if direct else _ALGORITHMS[self.algorithm()]
+        algorithm = _ALGORITHMS[self.algorithm()] if self.is_gemm else ""
+        algorithm = "int8" if self.weight_qparams else algorithm
         layer = " ".join(filter(None, ["{}×{}".format(*self.weight.shape[2:]), kind, algorithm]))
         prologue = "LayerNorm" * (self.epsilon >= 0), *self.describe_affine(), self.input_activation
         return [*prologue, layer, *super().describe()]

@@ -1,7 +1,7 @@
 """DPE and DMLP as one op. Offsets and masks are predicted a tile at a time, in the cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from pano_kernels.ops._core import backends, native, tensors
 from pano_kernels.ops._core.tracing import fx_leaf
 from pano_kernels.ops.deform import cpu_backend, deform_conv2d, deform_mlp
 from pano_kernels.ops.deform.geometry import MAX_SIDE
-from pano_kernels.ops.fused import deform_lowering, packing
+from pano_kernels.ops.fused import deform_lowering, int8, packing
 from pano_kernels.ops.fused.definition import (
     FusedOp,
     Shape,
@@ -22,6 +22,7 @@ from pano_kernels.ops.fused.definition import (
     require_shape,
     window_size,
 )
+from pano_kernels.ops.fused.int8 import QParams
 
 
 @fx_leaf
@@ -60,9 +61,17 @@ class DeformLayer(WithEpilogue):
     wrap: bool = False
     bf16: bool = False
     keeps_format: bool = True  # Else the result is channels-last.
+    weight_scale: Tensor | None = None
+    weight_qparams: QParams = ()  # of the samples. The predictor gives coordinates, and stays wide.
+
+    @property
+    def has_packed_weights(self) -> bool:
+        """Whether each chunk of its samples fills whole words of any type."""
+        return self.depthwise is None and self.weight.shape[1] % 8 == 0
 
     def memory_format(self) -> torch.memory_format:
-        return tensors.memory_format(self.input) if self.keeps_format else torch.channels_last
+        keeps = self.keeps_format and not self.output_qparams
+        return tensors.memory_format(self.input) if keeps else torch.channels_last
 
     def _window(self, side: int) -> tuple[Shape, Shape, Shape]:
         return [side] * 2, [self.stride] * 2, [side // 2] * 4
@@ -78,11 +87,29 @@ class DeformLayer(WithEpilogue):
             require_shape("predictor", self.predictor, [3 * channels, channels, 1, 1])
         require_shape("bias", self.bias, self.weight.shape[:1])
         require_shape("predictor_bias", self.predictor_bias, self.predictor.shape[:1])
+        quantized = int8.check_gemm(
+            "weight", self.weight_scale, self.weight_qparams, len(self.weight)
+        )
+        if quantized and not self.has_packed_weights:
+            raise ValueError("int8 is for DPE with channels in multiples of 8")
         if not fits(self.input) or (self.depthwise is not None and self.stride != 1):
             raise ValueError("the input is too large, or DMLP has a stride")
         return batch, len(self.weight), *window_size(sides, *self._window(side))
 
+    def gemms(self) -> list[str]:
+        return ["weight"] * self.has_packed_weights
+
+    def gemm_inputs(self) -> dict[str, Tensor]:
+        """The samples, [B, C · taps, h, w], are what the identity's weights give."""
+        identity = torch.eye(self.weight[0].numel()).to(self.weight).view(-1, *self.weight.shape[1:])
+        plain = replace(self, weight=identity, bias=None, weight_scale=None, weight_qparams=())
+        return {"weight": plain.reference()}
+
     def reference(self) -> Tensor:
+        if self.weight_qparams:
+            samples, weight = self.gemm_inputs()["weight"], self.weight.flatten(1)[..., None, None]
+            operands = int8.rounded(samples, weight, self.weight_scale, self.weight_qparams)
+            return F.conv2d(*operands, self.bias)
         x, is_mlp = self.input, self.depthwise is not None
         half = 1 if is_mlp else self.predictor.shape[-1] // 2
         source, padding = (wrapped(x, half), (half, 0)) if self.wrap else (x, (half, half))
@@ -124,18 +151,24 @@ class DeformLayer(WithEpilogue):
             else packing.once(Tensor.contiguous, self.weight)
         )
         predictor = packing.once(packing.matrix, self.predictor, self.predictor_bias, self.bf16)
+        packed = packing.NO_MATRIX
+        if self.has_packed_weights:
+            precision = self.bf16, packing.DIRECT, 1, self.weight_scale, tuple(self.weight_qparams)
+            packed = packing.once(packing.matrix, self.weight, self.bias, *precision).struct()
         native.run_on_cpu(
             "deform_layer",
             [output],
             geometry(x.shape, output.shape, *window, offset_groups=groups, wrap=self.wrap),
             native.views(x, None, weight, self.bias, None),
             (packing.depthwise(self.depthwise, None), predictor.struct(), offset_limit(x, is_mlp)),
+            packed,
             self.epilogue(output),
             cpu_backend.WINDOW_BYTES,
         )
 
     def describe(self) -> list[str]:
-        return ["DPE" if self.depthwise is None else "DMLP", *super().describe()]
+        layer = "DPE" + " int8" * bool(self.weight_qparams) if self.depthwise is None else "DMLP"
+        return [layer, *super().describe()]
 
 
 deform_layer = FusedOp(

@@ -5,12 +5,13 @@ It is MobileNet's block, a transformer's feed-forward, and a separable convoluti
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.ops._core import native
-from pano_kernels.ops.fused import activations, packing
+from pano_kernels.ops.fused import activations, int8, packing
 from pano_kernels.ops.fused.activations import ACTIVATIONS
 from pano_kernels.ops.fused.definition import (
     FusedOp,
@@ -21,6 +22,7 @@ from pano_kernels.ops.fused.definition import (
     require_shape,
     window_size,
 )
+from pano_kernels.ops.fused.int8 import QParams
 from pano_kernels.ops.fused.norms import standardized
 
 TALLEST_DEPTHWISE = 64  # as in csrc/cpu/gemm/depthwise.h
@@ -56,6 +58,10 @@ class InvertedResidual(WithEpilogue):
     project: Tensor | None = None
     project_bias: Tensor | None = None
     bf16: bool = False
+    expand_scale: Tensor | None = None
+    expand_qparams: QParams = ()
+    project_scale: Tensor | None = None
+    project_qparams: QParams = ()
 
     @property
     def _kernel(self) -> Shape:
@@ -84,6 +90,8 @@ class InvertedResidual(WithEpilogue):
         ):
             require_shape(name, getattr(self, name), shape)
             require_shape(f"{name}_bias", getattr(self, f"{name}_bias"), shape[:1])
+        int8.check_gemm("expand", self.expand_scale, self.expand_qparams, hidden)
+        int8.check_gemm("project", self.project_scale, self.project_qparams, outputs)
         activations.check(self.expand_activation, self.expand_parameters, hidden)
         activations.check(self.depthwise_activation, self.depthwise_parameters, hidden)
         return (
@@ -92,16 +100,36 @@ class InvertedResidual(WithEpilogue):
             *window_size(sides, self._kernel, self.stride, self.padding, self.dilation),
         )
 
-    def reference(self) -> Tensor:
-        x = standardized(self.input, self.epsilon)
+    def gemms(self) -> list[str]:
+        return [name for name in ("expand", "project") if getattr(self, name) is not None]
+
+    def gemm_inputs(self) -> dict[str, Tensor]:
+        x = first = standardized(self.input, self.epsilon)
         if self.expand is not None:
-            x = F.conv2d(x, self.expand, self.expand_bias)
+            operands = int8.rounded(x, self.expand, self.expand_scale, self.expand_qparams)
+            x = F.conv2d(*operands, self.expand_bias)
             x = ACTIVATIONS[self.expand_activation](x, self.expand_parameters)
         if self.depthwise is not None:
             window = self.stride, self.padding, self.dilation
             x = convolve(x, self.depthwise, self.depthwise_bias, *window, x.shape[1])
             x = ACTIVATIONS[self.depthwise_activation](x, self.depthwise_parameters)
-        return x if self.project is None else F.conv2d(x, self.project, self.project_bias)
+        return {"expand": first, "project": x}
+
+    def reference(self) -> Tensor:
+        x = self.gemm_inputs()["project"]
+        if self.project is None:
+            return x
+        operands = int8.rounded(x, self.project, self.project_scale, self.project_qparams)
+        return F.conv2d(*operands, self.project_bias)
+
+    def _matrix(self, name: str) -> tuple[Any, ...]:
+        weight, bias, scale, qparams = (
+            getattr(self, name + part) for part in ("", "_bias", "_scale", "_qparams")
+        )
+        if weight is None:
+            return packing.NO_MATRIX
+        precision = self.bf16, packing.DIRECT, 1, scale, tuple(qparams)
+        return packing.once(packing.matrix, weight, bias, *precision).struct()
 
     def flops(self) -> int:
         x, expand, depthwise, project = (
@@ -115,36 +143,30 @@ class InvertedResidual(WithEpilogue):
     def launch(self, output: Tensor) -> None:
         x = by_pixel(self.input)
         hidden = x.shape[1] if self.expand is None else len(self.expand)
-        expand, project = (
-            packing.NO_MATRIX
-            if weight is None
-            else packing.once(packing.matrix, weight, bias, self.bf16).struct()
-            for weight, bias in ((self.expand, self.expand_bias), (self.project, self.project_bias))
-        )
         window = self._kernel, self.stride, self.padding, self.dilation
         layers = (
             geometry((len(x), hidden, *x.shape[2:]), output.shape, *window),
             native.view(x),
             self.epsilon,
-            expand,
+            self._matrix("expand"),
             activations.struct(self.expand_activation, self.expand_parameters, hidden),
             packing.depthwise(
                 self.depthwise,
                 self.depthwise_bias,
                 activations.struct(self.depthwise_activation, self.depthwise_parameters, hidden),
             ),
-            project,
+            self._matrix("project"),
         )
         native.run_on_cpu("inverted_residual", (), layers, self.epilogue(output))
 
     def describe(self) -> list[str]:
         return [
             "LayerNorm" * (self.epsilon >= 0),
-            "1×1" * (self.expand is not None),
+            ("1×1" + " int8" * bool(self.expand_qparams)) * (self.expand is not None),
             self.expand_activation,
             "{}×{} depthwise".format(*self._kernel) * (self.depthwise is not None),
             self.depthwise_activation,
-            "1×1" * (self.project is not None),
+            ("1×1" + " int8" * bool(self.project_qparams)) * (self.project is not None),
             *super().describe(),
         ]
 

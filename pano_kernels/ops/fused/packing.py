@@ -1,6 +1,7 @@
 """Weights in the order that the CPU kernels read them. The structs are those of csrc/cpu/api.h."""
 
 import math
+import platform
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,10 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.ops._core import backends, native
+from pano_kernels.ops.fused import int8
+from pano_kernels.ops.fused.int8 import QParams
 
 PANEL, VECTOR = 64, 16  # floats; every instruction set's own sizes divide these
 DIRECT, WINOGRAD_DOWN, WINOGRAD_ACROSS, WINOGRAD_2D = range(4)
-NO_MATRIX = 0, 0, 0, 0, 0, 1, False
+FLOATS, BF16, INT8, INT8_IN_16_BITS, INT8_BY_DOT_PRODUCT = range(5)  # Operands
+NO_MATRIX = 0, 0, 0, 0, 0, 1, FLOATS, 0, (0, 0), True
 _POINTS = 0, 0.625, -0.625, 1.5, -1.5  # and ∞, as in csrc/cpu/gemm/winograd.h
 _WINOGRAD = [
     *([p**k / math.prod(p - q for q in _POINTS if q != p) for k in range(3)] for p in _POINTS),
@@ -61,6 +65,17 @@ def check_bfloat16(wanted: bool) -> bool:
     return wanted
 
 
+def int8_operands() -> int:
+    """The fastest way in which this CPU multiplies bytes."""
+    if native.module("cpu").has_dot_product(name := native.instruction_set()):
+        return INT8_BY_DOT_PRODUCT
+    return INT8 if name == "baseline" else INT8_IN_16_BITS
+
+
+def is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
 def padded(values: Tensor, multiple: int = VECTOR) -> Tensor:
     """A contiguous copy, padded along the last axis."""
     return F.pad(values, (0, -values.shape[-1] % multiple)).contiguous()
@@ -72,13 +87,21 @@ class Matrix(NamedTuple):
     depth: int
     outputs: int
     groups: int
+    operands: int = FLOATS
+    scales: Tensor | None = None
+    qparams: QParams = ()  # of the left operand
+    skips_padding: bool = True
 
-    def struct(self) -> tuple[Any, ...]:
+    def struct(self, left_is_bytes: bool = False) -> tuple[Any, ...]:
         """PackedMatrix."""
         components, _, width = self.weights.shape[2:5]
-        bf16 = check_bfloat16(self.weights.dtype == torch.bfloat16)
-        addresses = self.weights.data_ptr(), self.bias.data_ptr()
-        return *addresses, self.depth, self.outputs, width, components, bf16
+        check_bfloat16(self.operands == BF16)
+        scale, zero_point = int8.struct(self.qparams or (0, 0))
+        depth, scale = (self.depth // 4, 0) if left_is_bytes else (self.depth, scale)
+        return (
+            self.weights.data_ptr(), self.bias.data_ptr(), depth, self.outputs, width, components,
+            self.operands, native.address(self.scales), (scale, zero_point), self.skips_padding,
+        )  # fmt: skip
 
 
 def _panel_width() -> int:
@@ -107,8 +130,11 @@ def matrix(
     bf16: bool = False,
     algorithm: int = DIRECT,
     groups: int = 1,
+    scale: Tensor | None = None,
+    qparams: QParams = (),
 ) -> Matrix:
-    """From a convolution's [O, C / groups, kh, kw]."""
+    """From a convolution's [O, C / groups, kh, kw]. With each output's `scale`, it is int8."""
+    weight = weight if scale is None else int8.whole_weights(weight, scale)
     fewer = merged_groups(len(weight), groups)
     taps = _block_diagonal(weight, groups, fewer).permute(0, 3, 4, 2, 1)
     outputs, transform = taps.shape[-1], taps.new_tensor(_WINOGRAD)
@@ -123,16 +149,29 @@ def matrix(
     depth, width = matrices.shape[2], min(_panel_width(), outputs + -outputs % VECTOR)
     matrices = padded(matrices, width) if outputs % width else matrices
     panels = matrices.unflatten(3, (-1, width)).permute(0, 3, 1, 2, 4)
-    if bf16:
-        panels = F.pad(panels.bfloat16(), (0, 0, 0, depth % 2)).unflatten(3, (-1, 2)).mT
     biases = weight.new_zeros(len(weight)) if bias is None else bias
-    return Matrix(
-        native.in_large_pages(panels),
-        padded(biases.reshape(fewer, -1), PANEL),
-        depth,
-        outputs,
-        fewer,
-    )
+
+    def packed(dtype: torch.dtype, biases: Tensor) -> tuple[Tensor, Tensor, int, int, int]:
+        together = 4 // dtype.itemsize
+        words = F.pad(panels.to(dtype), (0, 0, 0, -depth % together)).unflatten(3, (-1, together))
+        return native.in_large_pages(words.mT), by_group(biases), depth, outputs, fewer
+
+    def by_group(values: Tensor) -> Tensor:
+        return padded(values.reshape(fewer, -1), PANEL)
+
+    if scale is None:
+        return Matrix(*packed(torch.bfloat16 if bf16 else panels.dtype, biases), BF16 * bf16)
+    operands = int8_operands()
+    if (
+        operands == INT8_IN_16_BITS
+        and int8.partial_sums(matrices.mT).max() > int8.LARGEST_PARTIAL_SUM
+    ):
+        operands = INT8
+    # What the kernel multiplies where the activation is 0. The bias takes that out again.
+    zero = qparams[1] - 128 * (operands == INT8_BY_DOT_PRODUCT and is_arm())
+    scales = scale * qparams[0]
+    biases = biases - zero * scales * weight.sum((1, 2, 3))
+    return Matrix(*packed(torch.int8, biases), operands, by_group(scales), qparams, zero == 0)
 
 
 def _depthwise(weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pano_kernels.ops._core import native
+from pano_kernels.ops.fused import int8
 from pano_kernels.ops.fused.affine import WithAffine
 from pano_kernels.ops.fused.definition import FusedOp, Layer, Shape, by_pixel, geometry
 
@@ -43,14 +44,17 @@ class Pool2d(WithAffine):
             sides.append(kernel if self.kind == "adaptive average" else count)
         return self.check_affine((*self.input.shape[:2], *sides))
 
+    def takes_bytes(self) -> bool:
+        """As whole numbers."""
+        return True
+
     def reference(self) -> Tensor:
-        window = self.input, list(self.kernel), list(self.stride), list(self.padding)
+        x = int8.dequantize(self.input, ())
+        window = x, list(self.kernel), list(self.stride), list(self.padding)
         if self.kind == "max":
             return self.apply_affine(F.max_pool2d(*window, ceil_mode=self.ceil_mode))
         if self.kind == "adaptive average":
-            return self.apply_affine(
-                F.adaptive_avg_pool2d(self.input, (self.kernel[0], self.kernel[1]))
-            )
+            return self.apply_affine(F.adaptive_avg_pool2d(x, (self.kernel[0], self.kernel[1])))
         return self.apply_affine(F.avg_pool2d(*window, self.ceil_mode, self.kind != "average"))
 
     def launch(self, output: Tensor) -> None:

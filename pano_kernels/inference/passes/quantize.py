@@ -1,0 +1,102 @@
+"""Runs the GEMMs that calibration chose in int8."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pano_kernels import quantization
+from pano_kernels.inference.graph import Graph, Node, Statistics, is_float32_on_cpu, nodes_in, shape
+from pano_kernels.inference.operators import aten, is_op
+from pano_kernels.inference.shapes import layer_of
+from pano_kernels.ops import fused
+from pano_kernels.ops.fused import FusedOp, int8, packing
+
+# Of a GEMM's multiplications, over float32's.
+_RATES = {packing.INT8: 2, packing.INT8_IN_16_BITS: 2.5, packing.INT8_BY_DOT_PRODUCT: 4}
+
+
+class Gemm(NamedTuple):
+    key: Hashable  # the same in the graphs for all sizes of input
+    node: Node
+    name: str  # of its weights
+
+    def saving(self) -> float:
+        """The time that int8 saves, in float32 multiply-adds."""
+        operands, layer = packing.int8_operands(), layer_of(self.node)
+        rate = 1 if operands == packing.INT8 and packing.is_arm() else _RATES[operands]
+        if self.node.target is fused.conv2d:
+            direct = dataclasses.replace(layer, winograd=False).costs()[packing.DIRECT]
+            return packing.VECTOR * layer.groups * (min(layer.costs().values()) - direct / rate)
+        reads_input = self.name == "expand" or self.node.target is fused.conv_transpose2d
+        batch, _, *sides = layer.input.shape if reads_input else shape(self.node)
+        return batch * math.prod(sides) * getattr(layer, self.name).numel() * (1 - 1 / rate)
+
+
+def _coordinates(node: Node) -> list[Node]:
+    if is_op(node, "deform_conv2d", "deform_mlp", "remap"):
+        return nodes_in([node.kwargs.get("offset"), node.kwargs.get("coords")])
+    samples = node.target in (aten.grid_sampler.default, aten.grid_sampler_2d.default)
+    return nodes_in(node.kwargs["grid"]) if samples else []
+
+
+def gemms(graph: Graph) -> Iterator[Gemm]:
+    """Those that can be int8, in order. The layers that predict coordinates are left out."""
+    weights = {
+        node: layer_of(node).gemms()
+        for node in graph.nodes
+        if isinstance(node.target, FusedOp) and is_float32_on_cpu(node)
+    }
+    spared: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_between = node in spared and not weights.get(node)
+        spared.update(node.all_input_nodes if is_between else _coordinates(node))
+    seen: collections.Counter[Hashable] = collections.Counter()
+    for node in (each for each in weights if each not in spared):
+        for name in weights[node]:
+            source = getattr(node.kwargs["input"], "meta", {}).get("layers")
+            place = node.meta["layers"], source, name, shape(node.kwargs[name])
+            seen[place] += 1
+            yield Gemm((*place, seen[place]), node, name)
+
+
+def _scales(weight: Tensor, in_16_bits: bool) -> Tensor:
+    scales = quantization.weight_scales(weight)
+    if not in_16_bits:
+        return scales
+    # Rounding may add a half to each of the four.
+    sums = int8.partial_sums(weight.permute(0, 2, 3, 1).flatten(1))
+    return scales.maximum(sums / (int8.LARGEST_PARTIAL_SUM - 2))
+
+
+def _corrected(
+    bias: Tensor | None, weight: Tensor, scales: Tensor, means: tuple[float, ...]
+) -> Tensor:
+    if len(means) == weight[0].numel():  # DPE's are of each tap's samples.
+        weight = weight.flatten(1)
+    correction = quantization.bias_correction(weight, scales, weight.new_tensor(means))
+    return correction if bias is None else bias + correction
+
+
+def arguments(graph: Graph, gemm: Gemm, statistics: Statistics) -> dict[str, Any]:
+    """Those of its node that make it int8."""
+    name, given = gemm.name, gemm.node.kwargs
+    is_transposed = gemm.node.target is fused.conv_transpose2d
+    weight = (
+        graph.call(fused.by_output, given[name], given["groups"]) if is_transposed else given[name]
+    )
+    scales = graph.call(_scales, weight, packing.int8_operands() == packing.INT8_IN_16_BITS)
+    named = {f"{name}_scale": scales, f"{name}_qparams": statistics.qparams}
+    if not is_transposed:  # There each pixel has only some of the taps.
+        bias = "bias" if name == "weight" else f"{name}_bias"
+        named[bias] = graph.call(_corrected, given[bias], weight, scales, statistics.means)
+    return named
+
+
+def apply(graph: Graph, chosen: Mapping[Hashable, Statistics]) -> None:
+    for gemm in list(gemms(graph)):
+        if gemm.key in chosen:
+            gemm.node.kwargs = {**gemm.node.kwargs, **arguments(graph, gemm, chosen[gemm.key])}
