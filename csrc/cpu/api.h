@@ -67,9 +67,17 @@ struct Epilogue : pano::Epilogue {
 };
 
 // What each 32-bit word of a GEMM's operands holds, as in ops/fused/packing.py: one float32, two
-// bfloat16, or four bytes, which are unsigned on the left. Those are multiplied on any CPU; or in
-// 16 bits, for weights that cannot overflow them; or by the CPU's dot product.
-enum Operands { kFloats, kBf16, kInt8, kInt8In16Bits, kInt8ByDotProduct, kKindsOfOperands };
+// bfloat16, four bytes, which are unsigned on the left, or two int16.
+enum Operands {
+  kFloats,
+  kBf16,
+  kInt8,
+  kInt8In16Bits,  // for weights that cannot overflow them
+  kInt8ByDotProduct,
+  kInt16,
+  kInt16ByDotProduct,
+  kKindsOfOperands
+};
 
 // The right operand of a GEMM, as ops/fused/packing.py lays it out:
 // [groups, panels, components, depth, panel_width]. `depth` and `outputs` are a group's.
@@ -79,7 +87,8 @@ struct PackedMatrix {
   int components;  // 6 for Winograd's transform along one axis, and else 1
   int operands;
   // With integers: each output's scale, laid out as the bias, and how the left operand is rounded.
-  // A scale of 0 there says that it is uint8 already. Its channels and depth then count words.
+  // A scale of 0 there says that the input is uint8. The depth then counts words, as do the
+  // channels and strides of a direct convolution.
   const float* scales;
   QParams left;
   bool skips_padding;  // whether padding adds nothing to the accumulators

@@ -10,6 +10,7 @@ from torch import nn
 
 from pano_kernels.ops import fused
 from pano_kernels.ops.fused import packing
+from support import lively
 from support.fused import a_map, activation, pair, wide
 
 pytestmark = pytest.mark.parametrize(
@@ -97,11 +98,38 @@ def test_convolutions(rng):
     check_convolutions(rng, 70)
 
 
+def check_winograd(rng, count):
+    for _ in range(count):
+        inputs, outputs, rate = rng.choice([4, 44, 300]), rng.choice([16, 38, 150]), pair(rng, 1, 2)
+        conv = nn.Conv2d(inputs, outputs, 3, 1, rate, rate)
+        shape = rng.choice([1, 2]), inputs, rng.randint(1, 20), rng.randint(1, 45)
+        x, values, qparams = on_a_grid(rng, *shape, as_bytes=rng.random() < 0.7)
+        check(
+            rng, fused.conv2d, wide(conv)(values), 1e-2, input=x, weight=conv.weight, bias=conv.bias,
+            padding=rate * 2, dilation=rate, weight_qparams=qparams, int16=True,
+        )  # fmt: skip
+
+
+def test_winograd_in_int16(rng):
+    check_winograd(rng, 20)
+
+
+def test_winograd_does_not_overflow(rng):
+    """Equal weights, and tiles of the two ends that every channel repeats, give the largest sums."""
+    x = (255 * torch.randint(2, (1, 1, 40, 80), dtype=torch.uint8)).expand(-1, 600, -1, -1)
+    weight = torch.randn(16, 1, 3, 3).repeat(1, 600, 1, 1) / 600
+    for zero in (0, 255):
+        named = {"input": x, "weight": weight, "weight_qparams": (0.01, zero), "int16": True}
+        expected = F.conv2d(0.01 * (x.double() - zero), weight.double())
+        assert lively.error(call(fused.conv2d, **named), expected) < 3e-2
+
+
 def test_without_the_dot_product(rng, backend):
     if backend.name == "reference" or packing.int8_operands() != packing.INT8_BY_DOT_PRODUCT:
         pytest.skip("the other tests have covered this CPU's only way")
     with mock.patch.object(packing.native.module("cpu"), "has_dot_product", return_value=False):
         check_convolutions(rng, 30)
+        check_winograd(rng, 5)
 
 
 @pytest.mark.parametrize("weights", [(32, 32, 32, 32), (33, 32, 32, 32), (127, 1, -127, -1)])

@@ -122,8 +122,7 @@ PANO_INLINE To bit_cast(From value) {
 PANO_INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
 // Keeps it from loading the value again for each use.
-template <class V>
-PANO_INLINE void keep_in_register([[maybe_unused]] V& value) {
+PANO_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
 #ifdef __AVX2__
   asm("" : "+v"(value));
 #endif

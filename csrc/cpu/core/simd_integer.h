@@ -1,4 +1,4 @@
-// The vector type's quantized side: lanes that each hold four bytes, and their dot products.
+// The vector type's quantized side: lanes of four bytes or two int16, and their dot products.
 #pragma once
 
 #include "cpu/api.h"
@@ -7,6 +7,16 @@
 namespace pano::cpu::PANO_ISA {
 
 using SignedShortVec = VectorOf<int16_t, 2 * kLanes>::Type;
+
+// The compiler computes these values in the order of the calls. It would otherwise regroup integer
+// sums, and spill them.
+template <class V>
+PANO_INLINE V in_order(V value) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
 
 // To the nearest, and to even at a tie.
 PANO_INLINE IntVec round_to_int(Vec values) {
@@ -39,6 +49,19 @@ PANO_INLINE Vec to_bytes(const Vec (&values)[4]) {
     bytes[i] = __builtin_convertvector(
         round_to_int(values[i] > 0.0f ? clamp(values[i], Vec{}, splat(255)) : Vec{}), ByteVec);
   return load(bytes);
+#endif
+}
+
+// Each as kLanes int16, rounded. They must be in range.
+PANO_INLINE void store_shorts(void* first_target, Vec first, void* second_target, Vec second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i both = _mm256_permute4x64_epi64(
+      _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second)), 0xd8);
+  store(first_target, _mm256_castsi256_si128(both));
+  store(second_target, _mm256_extracti128_si256(both, 1));
+#else
+  store_bits(first_target, BitsVec(round_to_int(first)));
+  store_bits(second_target, BitsVec(round_to_int(second)));
 #endif
 }
 
@@ -109,19 +132,27 @@ constexpr bool kHasBytePairs = false;
 SignedShortVec dot_byte_pairs(IntVec left, IntVec right);
 #endif
 
-// sums + dot_bytes(left, right) in one instruction, which Python asks for only if the CPU has it.
-#if defined(__AVX512F__) || (defined(__AVX2__) && PANO_ASSEMBLES_AVX_VNNI)
-constexpr bool kHasDotProduct = true;
-PANO_INLINE IntVec dot_product(IntVec sums, IntVec left, IntVec right) {
+// sums + dot_bytes(left, right), or dot_shorts, in one instruction. Python asks for these only if
+// the CPU has them.
 #if defined(__AVX512F__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
-#else
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));
+#define PANO_VNNI(name) name " %2, %1, %0"
+#elif defined(__AVX2__) && PANO_ASSEMBLES_AVX_VNNI
+#define PANO_VNNI(name) "%{vex%} " name " %2, %1, %0"
 #endif
+
+#ifdef PANO_VNNI
+constexpr bool kHasVnni = true, kHasDotProduct = true;
+PANO_INLINE IntVec dot_product(IntVec sums, IntVec left, IntVec right) {
+  asm(PANO_VNNI("vpdpbusd") : "+v"(sums) : "v"(left), "v"(right));
+  return sums;
+}
+PANO_INLINE IntVec dot_product_of_shorts(IntVec sums, IntVec left, IntVec right) {
+  asm(PANO_VNNI("vpdpwssd") : "+v"(sums) : "v"(left), "v"(right));
   return sums;
 }
 #elif defined(__aarch64__)
-constexpr bool kHasDotProduct = true;
+constexpr bool kHasVnni = false, kHasDotProduct = true;
+IntVec dot_product_of_shorts(IntVec sums, IntVec left, IntVec right);
 // Arm's takes no unsigned operand, so it multiplies left − 128. The packed bias makes up for that.
 PANO_INLINE IntVec dot_product(IntVec sums, IntVec left, IntVec right) {
   asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
@@ -130,7 +161,8 @@ PANO_INLINE IntVec dot_product(IntVec sums, IntVec left, IntVec right) {
   return sums;
 }
 #else
-constexpr bool kHasDotProduct = false;
+constexpr bool kHasVnni = false, kHasDotProduct = false;
+IntVec dot_product_of_shorts(IntVec sums, IntVec left, IntVec right);
 IntVec dot_product(IntVec sums, IntVec left, IntVec right);
 #endif
 

@@ -23,48 +23,17 @@ class Tile {
   // each_pair() is called for every second depth.
   template <class EachPair>
   PANO_INLINE void multiply(Block left, Panels right, int depth, EachPair each_pair) {
-    const auto step = [&](Vec(&set)[Rows][Vectors]) __attribute__((always_inline)) {
-      Vec vectors[Vectors];
-#pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) vectors[j] = load(right.data + j * kLanes);
-      for_each([&](int i, int j) {
-        const float* element = left.data + i * left.row;
-        Vec& sum = set[i][j];
-        if constexpr (Kind == kFloats) {
-          sum += *element * vectors[j];
-        } else if constexpr (Kind == kBf16) {
-          sum = dot_bf16(sum, Vec(broadcast(element)), vectors[j]);
-        } else if constexpr (Kind == kInt8ByDotProduct) {
-          sum = Vec(dot_product(IntVec(sum), broadcast(element), IntVec(vectors[j])));
-        } else {
-          sum = Vec(IntVec(sum) + dot_bytes(broadcast(element), IntVec(vectors[j])));
-        }
-      });
-      left.data += left.column, right.data += right.row;
-    };
-    for (; depth >= 2; depth -= 2) {
-      each_pair();
-      if constexpr (Kind == kInt8In16Bits) {
-        two_steps_in_16_bits(left, right);
-        left.data += 2 * left.column, right.data += 2 * right.row;
-      } else {
-        step(sums_[0]), step(sums_[kSets - 1]);
-      }
-    }
-    if (depth) step(sums_[0]);
-    if constexpr (kSets == 2) {
-      for_each([&](int i, int j) {
-        Vec &sum = sums_[0][i][j], other = sums_[1][i][j];
-        sum = is_integer(Kind) ? Vec(IntVec(sum) + IntVec(other)) : sum + other;
-      });
+    if constexpr (is_integer(Kind)) {
+      accumulate(whole_, left, right, depth, each_pair);
+    } else {
+      accumulate(sums_, left, right, depth, each_pair);
     }
   }
 
-  // Turns integer sums into floats, on top of `start`.
-  PANO_INLINE void dequantize(const float* scales, Block start) {
+  // Turns integer sums into floats.
+  PANO_INLINE void dequantize(const float* scales) {
     for_each([&](int i, int j) {
-      sums_[0][i][j] = to_floats(BitsVec(sums_[0][i][j])) * load(scales + j * kLanes) +
-                       load(start.data + i * start.row + j * kLanes);
+      sums_[0][i][j] = to_floats(BitsVec(whole_[0][i][j])) * load(scales + j * kLanes);
     });
   }
 
@@ -97,6 +66,45 @@ class Tile {
 
   static PANO_INLINE IntVec broadcast(const float* word) { return IntVec{} + load<int32_t>(word); }
 
+  template <class V>
+  static PANO_INLINE V multiply_add(V sum, const float* element, V vector) {
+    if constexpr (Kind == kFloats) return sum + *element * vector;
+    if constexpr (Kind == kBf16) return dot_bf16(sum, Vec(broadcast(element)), vector);
+    if constexpr (Kind == kInt8 || Kind == kInt8In16Bits)
+      return sum + dot_bytes(broadcast(element), vector);
+    if constexpr (Kind == kInt8ByDotProduct) return dot_product(sum, broadcast(element), vector);
+    if constexpr (Kind == kInt16)
+      return sum + dot_shorts(SignedShortVec(broadcast(element)), SignedShortVec(vector));
+    if constexpr (Kind == kInt16ByDotProduct)
+      return dot_product_of_shorts(sum, broadcast(element), vector);
+  }
+
+  template <class V, class EachPair>
+  PANO_INLINE void accumulate(V (&sets)[kSets][Rows][Vectors], Block left, Panels right, int depth,
+                              EachPair each_pair) {
+    const auto step = [&](V(&set)[Rows][Vectors]) __attribute__((always_inline)) {
+      V vectors[Vectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) vectors[j] = load<V>(right.data + j * kLanes);
+      for_each([&](int i, int j) {
+        const V sum = multiply_add(set[i][j], left.data + i * left.row, vectors[j]);
+        set[i][j] = is_integer(Kind) ? in_order(sum) : sum;
+      });
+      left.data += left.column, right.data += right.row;
+    };
+    for (; depth >= 2; depth -= 2) {
+      each_pair();
+      if constexpr (Kind == kInt8In16Bits) {
+        two_steps_in_16_bits(left, right);
+        left.data += 2 * left.column, right.data += 2 * right.row;
+      } else {
+        step(sets[0]), step(sets[kSets - 1]);
+      }
+    }
+    if (depth) step(sets[0]);
+    if constexpr (kSets == 2) for_each([&](int i, int j) { sets[0][i][j] += sets[1][i][j]; });
+  }
+
   // Four products are summed before they are widened, which saves a quarter of the multiplies.
   PANO_INLINE void two_steps_in_16_bits(Block left, Panels right) {
     IntVec vectors[2][Vectors];
@@ -110,14 +118,11 @@ class Tile {
       for (int k = 0; k < 2; ++k) {
         const IntVec element = broadcast(left.at(i, k));
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) partial[j] += dot_byte_pairs(element, vectors[k][j]);
+        for (int j = 0; j < Vectors; ++j) partial[j] = in_order(partial[j] + dot_byte_pairs(element, vectors[k][j]));
       }
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) {
-        Vec& sum = sums_[0][i][j];
-        sum = Vec(IntVec(sum) + dot_shorts(partial[j], SignedShortVec{} + 1));
-        keep_in_register(sum);
-      }
+      for (int j = 0; j < Vectors; ++j)
+        whole_[0][i][j] = in_order(whole_[0][i][j] + dot_shorts(partial[j], SignedShortVec{} + 1));
     }
   }
 
@@ -131,6 +136,7 @@ class Tile {
   }
 
   Vec sums_[kSets][Rows][Vectors] = {};
+  IntVec whole_[kSets][Rows][Vectors] = {};
 };
 
 template <Operands Kind, int Rows, int Vectors>
@@ -166,7 +172,8 @@ __attribute__((flatten)) void panel_from(const PanelTask& task, int first, uintp
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + k * step), 0, 2);
       ahead += 2 * step;
     });
-    if (is_integer(Kind)) sums.dequantize(task.scales, start);
+    if (is_integer(Kind)) sums.dequantize(task.scales);
+    if (is_integer(Kind) && start.data) sums.add(start);
     if (residual.data) sums.add(residual.from(first, 0));
     if (bounds) sums.clamp_to(bounds);
     sums.write(output.data ? output.from(first, 0) : result);
@@ -204,6 +211,8 @@ extern const MicroKernels kMicroKernels[kKindsOfOperands] = {
     kernels_of<kInt8, true>(kSizes, kWidths),
     kernels_of<kInt8In16Bits, kHasBytePairs>(kSizes, kWidths),
     kernels_of<kInt8ByDotProduct, kHasDotProduct>(kSizes, kWidths),
+    kernels_of<kInt16, true>(kSizes, kWidths),
+    kernels_of<kInt16ByDotProduct, kHasVnni>(kSizes, kWidths),
 };
 
 }  // namespace pano::cpu::PANO_ISA

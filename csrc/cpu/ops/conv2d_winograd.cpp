@@ -2,7 +2,7 @@
 //
 // Each thread takes a tile of cells through all three stages: a small one if the weights stay in
 // the L2 cache. With heavy weights and few cells the threads share each stage, to read a weight
-// once.
+// once. A uint8 input is transformed into int16, which halves the GEMMs' work again.
 #include "common/bilinear.h"
 #include "cpu/gemm/epilogue.h"
 #include "cpu/gemm/packed.h"
@@ -13,16 +13,18 @@ namespace pano::cpu::PANO_ISA {
 namespace {
 
 constexpr int kComponents = 36;
+// As in ops/fused/packing.py, which keeps the sums of such a chunk within 32 bits.
+constexpr int kInt16Gain = 2, kInt16Chunk = 256;
 
 // The transformed inputs and outputs of some cells: [component, cell, channel].
 struct Tile {
   Block inputs, outputs;
   Index input_component, output_component;
 
-  Tile(const DeformGeometry& g, int cells, Arena& arena)
-      : input_component(spread_row(cells * spread_row(g.channels))),
+  Tile(const DeformGeometry& g, int words, int cells, Arena& arena)
+      : input_component(spread_row(cells * spread_row(words))),
         output_component(spread_row(cells * spread_row(g.out_channels))) {
-    inputs = {arena.take(kComponents * input_component), spread_row(g.channels), 1};
+    inputs = {arena.take(kComponents * input_component), spread_row(words), 1};
     outputs = {arena.take(kComponents * output_component), spread_row(g.out_channels), 1};
   }
 };
@@ -36,20 +38,30 @@ class Worker {
         bias_(convolution.weights.bias),
         down_(winograd_cells(g_.out_height, g_.dilation_h)),
         across_(winograd_cells(g_.out_width, g_.dilation_w)),
-        gemm_(without_bias(convolution.weights), 0, kLongestChunk, arena),
+        zero_point_(convolution.weights.left.zero_point),
+        gemm_(without_bias(convolution.weights), 0,
+              input_.dtype == kUInt8 ? kInt16Chunk / 2 : kLongestChunk, arena),
         zeros_(arena.take(g_.channels)),
         results_(take_sums(arena, 16, g_.out_channels)) {
-    if (zeros_) std::fill_n(zeros_, g_.channels, 0.0f);
+    if (zeros_) std::memset(zeros_, zero_point_, g_.channels * sizeof(float));
   }
 
   void transform_input(const Tile& tile, Index cell, int place) const {
+    input_.dtype == kUInt8 ? transform<uint8_t>(tile, cell, place)
+                           : transform<float>(tile, cell, place);
+  }
+
+  template <class T>
+  void transform(const Tile& tile, Index cell, int place) const {
+    constexpr bool kWhole = std::is_integral_v<T>;
     const Pixels at = origin(cell);
-    const float* taps[6][6];
+    const Vec shift = splat(-kInt16Gain * zero_point_);
+    const T* taps[6][6];
     for (int i = 0, y = at.y - g_.padding_h; i < 6; ++i, y += g_.dilation_h) {
       for (int j = 0, x = at.x - g_.padding_w; j < 6; ++j, x += g_.dilation_w) {
         const bool inside =
             ScalarLanes::in_range(y, g_.height) && ScalarLanes::in_range(x, g_.width);
-        taps[j][i] = inside ? pixels_of(input_, at.entry, y, x).data : zeros_;
+        taps[j][i] = inside ? pixels_of<T>(input_, at.entry, y, x).data : reinterpret_cast<T*>(zeros_);
       }
     }
     const Index component = tile.input_component;
@@ -58,16 +70,22 @@ class Worker {
       for (int j = 0; j < 6; ++j) {
         Vec d[6];
 #pragma GCC unroll 6
-        for (int i = 0; i < 6; ++i) d[i] = load_some(taps[j][i] + c, lanes);
+        for (int i = 0; i < 6; ++i) {
+          d[i] = load_some(taps[j][i] + c, lanes);
+          if (kWhole) d[i] = d[i] * float(kInt16Gain) + shift;
+        }
         winograd_input(d);
 #pragma GCC unroll 6
         for (int i = 0; i < 6; ++i) half[i][j] = d[i];
       }
-      float* target = tile.inputs.at(place, c);
+      float* target = tile.inputs.at(place, kWhole ? c / 2 : c);
       for (int i = 0; i < 6; ++i) {
         winograd_input(half[i]);
 #pragma GCC unroll 6
-        for (int j = 0; j < 6; ++j, target += component) store(target, half[i][j]);
+        for (int j = 0; j < 6; j += 2, target += 2 * component) {
+          kWhole ? store_shorts(target, half[i][j], target + component, half[i][j + 1])
+                 : (store(target, half[i][j]), store(target + component, half[i][j + 1]));
+        }
       }
     });
   }
@@ -150,7 +168,7 @@ class Worker {
   const View& input_;
   const Epilogue& epilogue_;
   const float* const bias_;
-  const int down_, across_;
+  const int down_, across_, zero_point_;
   const PackedGemm gemm_;
   float* const zeros_;
   const Block results_;
@@ -171,18 +189,18 @@ void run_private_tile(const Worker& worker, const Tile& tile, Index first, int c
 }
 
 void run_shared_tile(const std::vector<Worker>& workers, const Tile& tile, Index first, int count,
-                     const DeformGeometry& g) {
+                     const PackedMatrix& weights) {
   const int team = int(workers.size());
   for_each_run(count, team, [&](Index p, int worker) {
     workers[worker].transform_input(tile, first + p, int(p));
   });
-  const int blocks = blocks_of(g.out_channels, 512);
+  const int blocks = blocks_of(weights.outputs, 512);
   for_each_in_runs(kComponents * blocks, team, [&](Index item, Index, int worker) {
     const FlushSubnormals flush;
     const int m = int(item / blocks);
-    const Range outputs = Range::part(g.out_channels, item % blocks, blocks, kPackedPanel);
+    const Range outputs = Range::part(weights.outputs, item % blocks, blocks, kPackedPanel);
     workers[worker].gemm(tile, count, m, outputs, [&](Prefetcher& prefetcher, Range depths) {
-      if (depths.end() == g.channels) return;
+      if (depths.end() == weights.depth) return;
       prefetcher.add(tile.inputs.data, 4 * (m * tile.input_component + depths.end()),
                      4 * depths.count, count, 4 * tile.inputs.row);
     });
@@ -199,7 +217,7 @@ Index conv2d_winograd(const Convolution& convolution, const Epilogue& epilogue,
   const DeformGeometry& g = convolution.geometry;
   const Index cells = g.batch * winograd_cells(g.out_height, g.dilation_h) *
                       winograd_cells(g.out_width, g.dilation_w);
-  const Index weights = Index(g.channels) * g.out_channels;
+  const Index weights = Index(convolution.weights.depth) * g.out_channels;  // words
   const int team = workers_for(double(cells) * kComponents * weights, resources.threads);
   const bool heavy = weights > 128 * 128, shared = heavy && cells < 24 * team;
   const int most = shared ? 192 : heavy ? 96 : weights > 64 * 80 ? 24 : 12;
@@ -210,7 +228,7 @@ Index conv2d_winograd(const Convolution& convolution, const Epilogue& epilogue,
   std::vector<Worker> workers;
   std::vector<Tile> buffers;
   for (int i = 0; i < team; ++i) workers.emplace_back(convolution, epilogue, arena);
-  for (int i = 0; i < (shared ? 1 : team); ++i) buffers.emplace_back(g, tile_cells, arena);
+  for (int i = 0; i < (shared ? 1 : team); ++i) buffers.emplace_back(g, convolution.weights.depth, tile_cells, arena);
   if (!resources.workspace) return arena.used();
 
   const auto count_from = [&](Index first) {
@@ -218,7 +236,7 @@ Index conv2d_winograd(const Convolution& convolution, const Epilogue& epilogue,
   };
   if (shared) {
     for (Index first = 0; first < cells; first += tile_cells)
-      run_shared_tile(workers, buffers[0], first, count_from(first), g);
+      run_shared_tile(workers, buffers[0], first, count_from(first), convolution.weights);
     return arena.used();
   }
   for_each_in_runs(blocks_of(cells, tile_cells), team, [&](Index item, Index next, int worker) {

@@ -1,8 +1,8 @@
 """Runs the GEMMs that calibration chose in int8."""
 
 import collections
-import dataclasses
 import math
+import operator
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,9 +14,23 @@ from pano_kernels.inference.operators import aten, is_op
 from pano_kernels.inference.shapes import layer_of
 from pano_kernels.ops import fused
 from pano_kernels.ops.fused import FusedOp, int8, packing
+from pano_kernels.ops.fused.conv2d import Conv2d
 
 # Of a GEMM's multiplications, over float32's.
 _RATES = {packing.INT8: 2, packing.INT8_IN_16_BITS: 2.5, packing.INT8_BY_DOT_PRODUCT: 4}
+_INT16_RATE = 1.9
+
+
+def _int8_rate() -> float:
+    operands = packing.int8_operands()
+    return 1 if operands == packing.INT8 and packing.is_arm() else _RATES[operands]
+
+
+def _costs(conv: Conv2d) -> tuple[float, float]:
+    """In int8, and through Winograd's transform in int16."""
+    has_int16 = conv.can_be_int16 and conv.winograd and not packing.is_arm()
+    int16 = conv.costs(_INT16_RATE)[packing.WINOGRAD_2D] if has_int16 else math.inf
+    return conv.costs()[packing.DIRECT] / _int8_rate(), int16
 
 
 class Gemm(NamedTuple):
@@ -26,11 +40,10 @@ class Gemm(NamedTuple):
 
     def saving(self) -> float:
         """The time that int8 saves, in float32 multiply-adds."""
-        operands, layer = packing.int8_operands(), layer_of(self.node)
-        rate = 1 if operands == packing.INT8 and packing.is_arm() else _RATES[operands]
+        layer, rate = layer_of(self.node), _int8_rate()
         if self.node.target is fused.conv2d:
-            direct = dataclasses.replace(layer, winograd=False).costs()[packing.DIRECT]
-            return packing.VECTOR * layer.groups * (min(layer.costs().values()) - direct / rate)
+            saved = min(layer.costs().values()) - min(_costs(layer))
+            return packing.VECTOR * packing.merged_groups(len(layer.weight), layer.groups) * saved
         reads_input = self.name == "expand" or self.node.target is fused.conv_transpose2d
         batch, _, *sides = layer.input.shape if reads_input else shape(self.node)
         return batch * math.prod(sides) * getattr(layer, self.name).numel() * (1 - 1 / rate)
@@ -84,6 +97,8 @@ def _corrected(
 def arguments(graph: Graph, gemm: Gemm, statistics: Statistics) -> dict[str, Any]:
     """Those of its node that make it int8."""
     name, given = gemm.name, gemm.node.kwargs
+    if gemm.node.target is fused.conv2d and operator.gt(*_costs(layer_of(gemm.node))):
+        return {"weight_qparams": statistics.qparams, "int16": True}
     is_transposed = gemm.node.target is fused.conv_transpose2d
     weight = (
         graph.call(fused.by_output, given[name], given["groups"]) if is_transposed else given[name]

@@ -10,7 +10,7 @@ from torch import Tensor
 from pano_kernels.ops._core import native
 from pano_kernels.ops.fused import activations, int8, packing
 from pano_kernels.ops.fused.activations import ACTIVATIONS
-from pano_kernels.ops.fused.affine import WithAffine
+from pano_kernels.ops.fused.affine import Affine, WithAffine
 from pano_kernels.ops.fused.definition import (
     FusedOp,
     Shape,
@@ -60,6 +60,8 @@ class Conv2d(WithAffine):
     winograd: bool = True  # Without it, equal patches give equal bits.
     weight_scale: Tensor | None = None
     weight_qparams: QParams = ()
+    # With qparams and no scale: Winograd's F(4×4, 3×3), whose transformed operands are int16.
+    int16: bool = False
 
     @property
     def is_pointwise(self) -> bool:
@@ -82,6 +84,11 @@ class Conv2d(WithAffine):
         return window and square and self.groups > 1 and depth in (4, 8) and not self.bf16
 
     @property
+    def can_be_int16(self) -> bool:
+        _, channels, *kernel = self.weight.shape
+        return (*kernel, *self.stride, self.groups, channels % 4) == (3, 3, 1, 1, 1, 0)
+
+    @property
     def is_gemm(self) -> bool:
         return not (self.is_depthwise or self.has_narrow_groups)
 
@@ -99,9 +106,13 @@ class Conv2d(WithAffine):
         if depth * self.groups != channels:
             raise ValueError(f"input must have {depth * self.groups} channels, got {channels}")
         require_shape("bias", self.bias, [outputs])
-        if int8.check_gemm("weight", self.weight_scale, self.weight_qparams, outputs) and (
-            self.bf16 or not self.is_gemm
-        ):
+        if self.int16:
+            int8.check("weight_qparams", self.weight_qparams, True)
+            if not self.can_be_int16 or self.weight_scale is not None:
+                raise ValueError("int16 is for dense 3×3 layers of stride 1, and takes no scale")
+        else:
+            int8.check_gemm("weight", self.weight_scale, self.weight_qparams, outputs)
+        if self.weight_qparams and (self.bf16 or not self.is_gemm):
             raise ValueError("int8 is for GEMMs that are not bfloat16")
         activations.check(self.input_activation, self.input_parameters, channels)
         if (self.has_prologue or self.input_activation) and not (
@@ -131,11 +142,16 @@ class Conv2d(WithAffine):
         return 2 * math.prod([x[0], *sides, *weight])
 
     def algorithm(self) -> int:
+        if self.weight_qparams:
+            return WINOGRAD_2D if self.int16 else DIRECT
         costs = self.costs()
         return min(costs, key=costs.__getitem__)
 
-    def costs(self) -> dict[int, float]:
-        """Of each algorithm that it may use, by a count of FMAs, transforms and weights."""
+    def costs(self, rate: float = 1) -> dict[int, float]:
+        """Of each algorithm that it may use, by a count of FMAs, transforms and weights.
+
+        `rate` is the GEMM's, over float32's.
+        """
         batch, outputs, height, width = self.shape()
         groups = packing.merged_groups(outputs, self.groups)
         channels, vectors = self.input.shape[1] // groups, -(-outputs // groups // VECTOR)
@@ -147,10 +163,10 @@ class Conv2d(WithAffine):
         def cost(cells: int, matrices: int, transforms: int, share: float = 1) -> float:
             weights = matrices * channels * vectors
             streamed = _STREAMING_COST * (weights * groups > _CACHED_VECTORS)
-            return weights * max(batch * cells * share, streamed) + batch * cells * transforms
+            return weights * max(batch * cells * share, streamed) / rate + batch * cells * transforms
 
         costs = {DIRECT: cost(height * width, rows * columns, rows * columns * transformed, inside)}
-        if self.bf16 or self.weight_qparams or not self.winograd or tuple(self.stride) != (1, 1):
+        if self.bf16 or not self.winograd or tuple(self.stride) != (1, 1):
             return costs
         each = 6 * _TRANSFORM_COST
         if columns == 3:
@@ -179,7 +195,12 @@ class Conv2d(WithAffine):
                 output
             )
             return
-        x, algorithm = gemm_operand(self.input), self.algorithm()
+        if self.int16 and self.input.dtype != torch.uint8:
+            x = torch.empty_like(self.input, dtype=torch.uint8, memory_format=torch.channels_last)
+            Affine(input=self.input, output_qparams=self.weight_qparams).launch(native.keep(x))
+            replace(self, input=x).launch(output)
+            return
+        x, algorithm = (by_pixel if self.int16 else gemm_operand)(self.input), self.algorithm()
         weights = packing.once(
             packing.matrix, self.weight, self.bias, self.bf16, algorithm, self.groups,
             self.weight_scale, tuple(self.weight_qparams),
@@ -198,8 +219,9 @@ class Conv2d(WithAffine):
     def describe(self) -> list[str]:
         kind = "depthwise" if self.is_depthwise else "grouped" * (self.groups > 1)
         algorithm = _ALGORITHMS[self.algorithm()] if self.is_gemm else ""
-        algorithm = "int8" if self.weight_qparams else algorithm
-        layer = " ".join(filter(None, ["{}×{}".format(*self.weight.shape[2:]), kind, algorithm]))
+        precision = "int16" if self.int16 else "int8" * bool(self.weight_qparams)
+        window = "{}×{}".format(*self.weight.shape[2:])
+        layer = " ".join(filter(None, [window, kind, algorithm, precision]))
         prologue = "LayerNorm" * (self.epsilon >= 0), *self.describe_affine(), self.input_activation
         return [*prologue, layer, *super().describe()]
 

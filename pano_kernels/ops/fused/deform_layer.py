@@ -87,10 +87,8 @@ class DeformLayer(WithEpilogue):
             require_shape("predictor", self.predictor, [3 * channels, channels, 1, 1])
         require_shape("bias", self.bias, self.weight.shape[:1])
         require_shape("predictor_bias", self.predictor_bias, self.predictor.shape[:1])
-        quantized = int8.check_gemm(
-            "weight", self.weight_scale, self.weight_qparams, len(self.weight)
-        )
-        if quantized and not self.has_packed_weights:
+        int8.check_gemm("weight", self.weight_scale, self.weight_qparams, len(self.weight))
+        if self.weight_qparams and not self.has_packed_weights:
             raise ValueError("int8 is for DPE with channels in multiples of 8")
         if not fits(self.input) or (self.depthwise is not None and self.stride != 1):
             raise ValueError("the input is too large, or DMLP has a stride")

@@ -26,12 +26,10 @@ def check(name: str, qparams: QParams, needed: bool) -> None:
         )
 
 
-def check_gemm(name: str, scale: Tensor | None, qparams: QParams, outputs: int) -> bool:
-    """Whether the GEMM with the weights `name` is quantized."""
+def check_gemm(name: str, scale: Tensor | None, qparams: QParams, outputs: int) -> None:
     check(f"{name}_qparams", qparams, scale is not None)
     if scale is not None and scale.shape != (outputs,):
         raise ValueError(f"{name}_scale must be [{outputs}], got {list(scale.shape)}")
-    return scale is not None
 
 
 def struct(qparams: QParams) -> tuple[float, int]:
@@ -61,10 +59,9 @@ def rounded(
     x: Tensor, weight: Tensor, scale: Tensor | None, qparams: QParams
 ) -> tuple[Tensor, Tensor]:
     """A convolution's operands as its GEMM sees them, in floats."""
-    if scale is None:
-        return x, weight
-    x = dequantize(x if x.dtype == torch.uint8 else quantize(x, qparams), qparams, weight.dtype)
-    return x, whole_weights(weight, scale) * scale.view(-1, 1, 1, 1)
+    if qparams:
+        x = dequantize(x if x.dtype == torch.uint8 else quantize(x, qparams), qparams, weight.dtype)
+    return x, weight if scale is None else whole_weights(weight, scale) * scale.view(-1, 1, 1, 1)
 
 
 def partial_sums(rows: Tensor) -> Tensor:

@@ -16,13 +16,17 @@ from pano_kernels.ops.fused.int8 import QParams
 
 PANEL, VECTOR = 64, 16  # floats; every instruction set's own sizes divide these
 DIRECT, WINOGRAD_DOWN, WINOGRAD_ACROSS, WINOGRAD_2D = range(4)
-FLOATS, BF16, INT8, INT8_IN_16_BITS, INT8_BY_DOT_PRODUCT = range(5)  # Operands
+FLOATS, BF16, INT8, INT8_IN_16_BITS, INT8_BY_DOT_PRODUCT, INT16, INT16_BY_DOT_PRODUCT = range(7)
 NO_MATRIX = 0, 0, 0, 0, 0, 1, FLOATS, 0, (0, 0), True
 _POINTS = 0, 0.625, -0.625, 1.5, -1.5  # and ∞, as in csrc/cpu/gemm/winograd.h
 _WINOGRAD = [
     *([p**k / math.prod(p - q for q in _POINTS if q != p) for k in range(3)] for p in _POINTS),
     [0, 0, 1],
 ]
+
+# As in csrc/cpu/ops/conv2d_winograd.cpp. The input's transform grows values at most 28 times.
+_INT16_GAIN, _INT16_CHUNK = 2, 256
+_LARGEST_INT16_SUM = 2**31 // (28 * 255 * _INT16_GAIN) - _INT16_CHUNK
 
 _packed: dict[int, dict[object, Any]] = {}  # by the id of a frozen tensor
 
@@ -97,7 +101,8 @@ class Matrix(NamedTuple):
         components, _, width = self.weights.shape[2:5]
         check_bfloat16(self.operands == BF16)
         scale, zero_point = int8.struct(self.qparams or (0, 0))
-        depth, scale = (self.depth // 4, 0) if left_is_bytes else (self.depth, scale)
+        words = self.depth * self.weights.itemsize // 4
+        depth, scale = (words, 0) if left_is_bytes else (self.depth, scale)
         return (
             self.weights.data_ptr(), self.bias.data_ptr(), depth, self.outputs, width, components,
             self.operands, native.address(self.scales), (scale, zero_point), self.skips_padding,
@@ -124,6 +129,16 @@ def _block_diagonal(weight: Tensor, groups: int, fewer: int) -> Tensor:
     return spread.flatten(3, 4).flatten(1, 2)
 
 
+def _as_int16(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers and each column's scale, as fine as no chunk's sum can overflow."""
+    sizes, block = matrices.abs(), 16
+    totals = F.pad(sizes, (0, 0, 0, -sizes.shape[2] % block)).unflatten(2, (-1, block)).sum(3)
+    span = min(totals.shape[2], _INT16_CHUNK // block + 1)  # A chunk may start within a block.
+    sums = totals.unfold(2, span, 1).sum(4).amax(2, keepdim=True)
+    steps = (sums / _LARGEST_INT16_SUM).maximum(sizes.amax(2, keepdim=True) / 32767).clamp(1e-30)
+    return torch.div(matrices, steps, out=sizes).round_(), steps
+
+
 def matrix(
     weight: Tensor,
     bias: Tensor | None,
@@ -133,7 +148,10 @@ def matrix(
     scale: Tensor | None = None,
     qparams: QParams = (),
 ) -> Matrix:
-    """From a convolution's [O, C / groups, kh, kw]. With each output's `scale`, it is int8."""
+    """From a convolution's [O, C / groups, kh, kw].
+
+    With its input's `qparams` it is int8, by each output's `scale`, or for WINOGRAD_2D int16.
+    """
     weight = weight if scale is None else int8.whole_weights(weight, scale)
     fewer = merged_groups(len(weight), groups)
     taps = _block_diagonal(weight, groups, fewer).permute(0, 3, 4, 2, 1)
@@ -146,6 +164,8 @@ def matrix(
     else:
         along = taps.transpose(1, 2) if algorithm == WINOGRAD_ACROSS else taps
         matrices = (transform @ along.reshape(fewer, 3, -1)).view(fewer, 6, -1, outputs)
+    if qparams and scale is None:
+        matrices, steps = _as_int16(matrices)
     depth, width = matrices.shape[2], min(_panel_width(), outputs + -outputs % VECTOR)
     matrices = padded(matrices, width) if outputs % width else matrices
     panels = matrices.unflatten(3, (-1, width)).permute(0, 3, 1, 2, 4)
@@ -159,9 +179,13 @@ def matrix(
     def by_group(values: Tensor) -> Tensor:
         return padded(values.reshape(fewer, -1), PANEL)
 
-    if scale is None:
+    if not qparams:
         return Matrix(*packed(torch.bfloat16 if bf16 else panels.dtype, biases), BF16 * bf16)
     operands = int8_operands()
+    if scale is None:
+        has_vnni = operands == INT8_BY_DOT_PRODUCT and not is_arm()
+        scales = padded(steps * qparams[0] / _INT16_GAIN, PANEL)
+        return Matrix(*packed(torch.int16, biases), INT16 + has_vnni, scales, qparams)
     if (
         operands == INT8_IN_16_BITS
         and int8.partial_sums(matrices.mT).max() > int8.LARGEST_PARTIAL_SUM
