@@ -48,8 +48,8 @@ def street(tmp_path_factory):
 @pytest.mark.parametrize(
     "run",
     [
-        a_run(f"segment-{source}-{name}", FRAMES, who)
-        for name in ("trans4pass_tiny", "enet")
+        a_run(f"segment-{source}-{name}{outputs}", FRAMES, who)
+        for name, outputs in (("trans4pass_tiny", ""), ("enet", ""), ("enet", "-labels"))
         for source in ("folder", "video")
         for who in ("ours", "model")
     ],
@@ -58,7 +58,7 @@ def test_segment_once_loaded(benchmark, run, street, tmp_path):
     from pano_models import cli
     from pano_models.pipeline import models
 
-    _, source, name = run.case.split("-")
+    _, source, name, *labels_alone = run.case.split("-")
     torch.manual_seed(0)
     model = optimize(create_model(name))
     if run.who == "model":
@@ -69,6 +69,7 @@ def test_segment_once_loaded(benchmark, run, street, tmp_path):
         str(next(street.glob(f"{source}*"))),
         "--weights=loaded",
         f"--out={tmp_path}",
+        *(["--no-overlays"] if labels_alone else []),
     ]
     with mock.patch.object(models, "for_inference", return_value=model):
         timed(benchmark, run, functools.partial(cli.app, words, standalone_mode=False))

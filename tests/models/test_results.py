@@ -88,6 +88,27 @@ def test_uncertainty_never_outlives_its_labels(segment, tmp_path):
     assert mine.exists()
 
 
+def test_labels_alone_delete_only_their_own_overlay(segment, tmp_path):
+    out, a, b = tmp_path / "out", put(tmp_path / "a.png", 10), put(tmp_path / "b.png", 200)
+    assert segment(a, b)[0] == 0
+    before = contents(out)
+    status, said = segment(a, "--no-overlays")
+    assert (status, "delete their earlier overlays" in said) == (0, True)
+    del before[out / "overlays/a.png"]
+    assert contents(out) == before
+
+    mine = put(out / "overlays/a.png", 1)
+    status, said = segment(a, "--no-overlays", "--uncertainty")
+    assert (status, "delete" in said) == (0, False)
+    assert set(contents(out)) == {*before, mine, out / "uncertainty/a.png"}
+
+    (out / "labels/b.png").unlink()
+    before = contents(out)
+    for other in (put(tmp_path / "tuesday/b.png", 99), out / "overlays/b.png"):
+        assert "result of another input" in segment(other, "--no-overlays")[1]
+    assert contents(out) == before
+
+
 @pytest.mark.parametrize("suffix", [".png", ".jpg"])
 def test_a_stitched_image_is_void_where_no_camera_saw(stitch, segment, tmp_path, suffix):
     assert stitch("a", 200, out=tmp_path / "lit.png")[0] == 0

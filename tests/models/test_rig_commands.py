@@ -186,6 +186,10 @@ def test_segmenting_a_video(segment, weights, tmp_path):
     ]
     assert np.array_equal(read(tmp_path / "out/labels/drive/000001.png"), expected)
     assert len(list(videos.Video(tmp_path / "out/overlays/drive.mp4"))) == 2
+    assert segment(film(tmp_path / "drive.mkv", frames[::-1]), "--no-overlays")[0] == 0
+    assert len(list((tmp_path / "out/labels/drive").iterdir())) == 3
+    assert np.array_equal(read(tmp_path / "out/labels/drive/000001.png"), expected)
+    assert not list((tmp_path / "out/overlays").iterdir())
     shutil.copy(tmp_path / "drive.mkv", tmp_path / "out/overlays/drive.mp4")
     assert "no earlier result" in segment(tmp_path / "drive.mkv")[1]
 

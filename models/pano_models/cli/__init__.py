@@ -109,6 +109,9 @@ def run_segment(
         bool,
         typer.Option("--per-camera", help="Segment each camera of --rig, then stitch the labels."),
     ] = False,
+    overlays: Annotated[
+        bool, typer.Option(help="--no-overlays writes labels alone, which is faster.")
+    ] = True,
     uncertainty: Annotated[
         bool, typer.Option("--uncertainty", help="Also write uncertainty/, from black to white.")
     ] = False,
@@ -129,7 +132,7 @@ def run_segment(
         max_pixels=max_pixels,
         **vars(options),
     )
-    segment.run(predictor, inputs or [], out)
+    segment.run(predictor, inputs or [], out, overlays=overlays)
 
 
 @app.command("train")

@@ -3,6 +3,7 @@
 import io
 import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -164,7 +165,9 @@ def write(image: Image.Image, path: Path, comment: str = "") -> None:
         text = PngImagePlugin.PngInfo()
         if comment:
             text.add_text("comment", comment)
-        image.save(content, "PNG", pnginfo=text, compress_level=1, icc_profile=None)
+        # Run lengths alone halve the size of labels, and are no slower. For photographs they are.
+        strategy = {"compress_type": zlib.Z_RLE} if image.mode == "L" else {}
+        image.save(content, "PNG", pnginfo=text, compress_level=1, icc_profile=None, **strategy)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as temporary:
         temporary.write_bytes(content.getbuffer())

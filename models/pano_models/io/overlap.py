@@ -1,6 +1,7 @@
 """Reading and writing in threads of their own, one step ahead of the network or behind it."""
 
 import contextvars
+import functools
 import queue
 import sys
 import threading
@@ -9,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 _STOP_SECONDS = 2
+_MOST_HELD_PIXELS = 2**24  # Each takes about 20 bytes while it is drawn and encoded.
 
 
 def prefetch[T](items: Iterable[T]) -> Generator[T]:
@@ -45,25 +47,48 @@ def prefetch[T](items: Iterable[T]) -> Generator[T]:
 
 
 class BackgroundWriter:
-    """Runs tasks in order. A task's error is raised by the next `run`, or on leaving the block."""
+    """Runs tasks in threads. A task's error is raised by a later call, or on leaving the block.
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)
-        self._last: Future[None] | None = None
+    With one thread they run in order, beside the caller. With more, they are held until there is
+    one for each thread, and run together while the caller waits. That suits a network on those
+    cores: a task beside it holds up one of its threads, and the rest spin at the next barrier.
+    """
 
-    def run(self, task: Callable[..., None], *arguments: Any) -> None:
+    def __init__(self, threads: int = 1) -> None:
+        self._threads, self._pool = threads, ThreadPoolExecutor(threads)
+        self._held: list[Callable[[], None]] = []
+        self._held_pixels = 0
+        self._running: list[Future[None]] = []
+
+    def run(self, task: Callable[..., None], *arguments: Any, pixels: int = 0) -> None:
+        """`pixels` is the size of the task's image. Fewer large ones are held."""
         self._wait()
-        self._last = self._thread.submit(task, *arguments)
+        self._held.append(functools.partial(task, *arguments))
+        self._held_pixels += pixels
+        if len(self._held) == self._threads or self._held_pixels >= _MOST_HELD_PIXELS:
+            self._start()
+            if len(self._running) > 1:
+                self._wait()
+
+    def finish(self) -> None:
+        """Returns once every task so far is done."""
+        self._start()
+        self._wait()
+
+    def _start(self) -> None:
+        held, self._held, self._held_pixels = self._held, [], 0
+        self._running += map(self._pool.submit, held)
 
     def _wait(self) -> None:
-        last, self._last = self._last, None
-        if last is not None:
-            last.result()
+        running, self._running = self._running, []
+        for each in running:
+            each.result()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._thread.shutdown()
+        self._start()  # A run that breaks off keeps what it has computed.
+        self._pool.shutdown()
         if kind is None:
             self._wait()

@@ -69,7 +69,11 @@ def place(jobs: Sequence[Job], results: Results) -> list[Job]:
     return placed
 
 
+def is_result(kind: str, path: Path) -> bool:
+    return (stamp := Stamp.read(path)) is not None and stamp.kind == kind
+
+
 def remove_stale(kind: str, path: Path) -> None:
     """An earlier result that would no longer match those beside it. Any other file stays."""
-    if (stamp := Stamp.read(path)) and stamp.kind == kind:
+    if is_result(kind, path):
         path.unlink()

@@ -23,6 +23,10 @@ class FrameSet(NamedTuple):
     frames: list[Tensor]  # a uint8 [1, 3, H, W] for each source
     seen: coverage.Seen | None = None  # of a lone image that `pano stitch` wrote
 
+    @property
+    def pixels(self) -> int:
+        return sum(each.shape[2] * each.shape[3] for each in self.frames)
+
 
 FrameSets = Iterator[FrameSet]
 # Its last argument is a video's frames a second. It may leave a task that writes its results.
@@ -78,7 +82,9 @@ def _read(job: Job, upload: Uploader) -> FrameSet | Exception:
         return error
 
 
-def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str) -> None:
+def run(
+    jobs: Sequence[Job], work: Work, device: torch.device, description: str, writers: int = 1
+) -> None:
     """Do every job that can be done, and then raise ValueError if any could not."""
     failures, upload = [], Uploader(device)
 
@@ -99,16 +105,17 @@ def run(jobs: Sequence[Job], work: Work, device: torch.device, description: str)
             failures.append(job)
 
     first_frame_sets = contextlib.closing(prefetch(_read(job, upload) for job in jobs))
-    with bar() as progress, BackgroundWriter() as writer, first_frame_sets as frame_sets:
+    with bar() as progress, BackgroundWriter(writers) as writer, first_frame_sets as frame_sets:
         for job, frame_set in zip(progress.track(jobs, description=description), frame_sets):
             with reporting(job):
                 if isinstance(frame_set, Exception):
                     raise frame_set
                 adopt(frame_set.frames)
                 if job.is_video:
+                    writer.finish()
                     _do_videos(job, work, upload, progress)
                 elif write := work(job, iter([frame_set]), 0):
-                    writer.run(reporting(job)(write))
+                    writer.run(reporting(job)(write), pixels=frame_set.pixels)
     if failures:
         kind = "inputs" if any(job.is_video for job in jobs) else "images"
         raise ValueError(f"{len(failures)} of {len(jobs)} {kind} failed")
