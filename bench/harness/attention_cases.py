@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import pano_kernels as pk
 from harness import runtimes
 from harness.case import Case, compiled, on_backend, plain
+from pano_models.pipeline.op_bench import peers
 
 
 class Attention(Case):
@@ -93,8 +94,7 @@ class Fast(Triple):
         return pk.fast_attention(**operands)
 
     def trusted(self, query, key, value):
-        queries, keys = (F.normalize(each.flatten(2), dim=1) for each in (query, key))
-        return ((value.flatten(2) @ keys.transpose(1, 2)) @ queries).reshape(value.shape)
+        return peers.fast_attention(query, key, value)
 
 
 @dataclass(frozen=True)
@@ -114,8 +114,7 @@ class Channel(Attention):
         return pk.channel_attention(x)
 
     def trusted(self, x):
-        tokens = x.flatten(2)
-        return ((-(tokens @ tokens.transpose(1, 2))).softmax(-1) @ tokens).reshape(x.shape)
+        return peers.channel_attention(x)
 
 
 # DANet at strides 16 and 8, and FANet's finest modules, on a 400×2048 panorama.

@@ -2,8 +2,6 @@
 
 import ctypes
 import functools
-import importlib.metadata
-import platform
 import re
 import statistics
 import time
@@ -13,18 +11,17 @@ import torch
 import torch.nn.functional as F
 
 from pano_kernels.ops._core import native
+from pano_models.pipeline.machine import cpu_name, installed_versions
 
 _PACKAGES = ("torch", "triton", "torchvision", "onnxruntime", "openvino", "opencv-python-headless")
 
 
 def describe(device):
-    installed = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
-    metadata = {name: installed[name] for name in _PACKAGES if name in installed}
+    metadata = installed_versions(_PACKAGES)
     if device == "cuda":
         return {"hardware": torch.cuda.get_device_name(), "cuda": torch.version.cuda, **metadata}
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     threads = f"{torch.get_num_threads()} threads, {native.instruction_set()}"
-    return {"hardware": f"{name[1] if name else platform.machine()}, {threads}", **metadata}
+    return {"hardware": f"{cpu_name()}, {threads}", **metadata}
 
 
 def clock():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import pano_kernels as pk
 from harness.case import Case, Contender, plain
 from pano_kernels.geometry import Camera, Cylinder
+from pano_models.pipeline.op_bench.peers import grid_of
 
 FLOATS = ("float32", "float16")
 
@@ -26,10 +27,6 @@ def as_array(image):
 
 def as_batch(array):
     return torch.from_numpy(array).reshape(1, *array.shape[:2], -1).permute(0, 3, 1, 2)
-
-
-def grid_of(coords, size_hw):
-    return (coords + 0.5) * 2 / coords.new_tensor(size_hw[::-1]) - 1
 
 
 def random_image(normal, batch, channels, size_hw):

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 import pano_kernels as pk
 from harness.case import Contender
-from harness.remap_cases import Resampling, as_array, as_batch, grid_of, opencv, random_image
+from harness.remap_cases import Resampling, as_array, as_batch, opencv, random_image
 from pano_kernels.geometry import Camera, Cylinder, Equirectangular, Projection, Rig, Stitcher
+from pano_models.pipeline.op_bench.peers import grid_of
 
 
 def _rig(width, height, views, **others):

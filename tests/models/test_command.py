@@ -1,6 +1,7 @@
 """The `pano` command, as users run it."""
 
 import collections
+import json
 import re
 import subprocess
 import sys
@@ -185,10 +186,18 @@ def test_demo(pano, tmp_path, monkeypatch):
     assert "no earlier result" in pano("demo", "--out", "mine.png")[1]
 
 
-def test_bench_times_each_network_or_given_weights(pano, weights):
-    options = "--size", "32x64", "--seconds", 0, "--device", "cpu"
-    assert len(re.findall(r"(?:\s+\d+\.\d \S){4}", pano("bench", *options)[1])) == 6
+def test_bench_times_each_network_or_given_weights(pano, weights, tmp_path):
+    path = tmp_path / "times.json"
+    options = "--size", "32x64", "--seconds", 0, "--device", "cpu", "--json", path
+    row = r"(?:\s+\d+\.\d ±\d+% \S){2}(?:\s+\d+\.\d \S){2}"
+    assert len(re.findall(row, pano("bench", *options)[1])) == 6
+    report = json.loads(path.read_text())
+    assert report["settings"] == {"size": [32, 64], "precision": "float32"}
+    assert [each["implementation"] for each in report["results"]] == 6 * ["eager", "optimized"]
     assert "32x64, float32" in pano("bench", weights, *options)[1]
+    (result,) = json.loads(path.read_text())["results"]
+    assert result["name"] == str(weights)
+    assert result["fps"] == pytest.approx(1000 / result["latency_ms"]["mean"])
 
 
 def test_the_command_starts_without_torch():

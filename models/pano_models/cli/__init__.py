@@ -1,7 +1,9 @@
 """The `pano` command. Each subcommand imports torch only when it runs."""
 
+import functools
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +12,7 @@ import typer
 from pano_models.cli.options import (
     ClassMapFile,
     Device,
+    OpOptions,
     Precision,
     RunOptions,
     grouped,
@@ -263,7 +266,9 @@ def run_export(*, weights: Weights, options: ExportOptions, rig: RigOptions) -> 
 
 
 @app.command("bench")
+@grouped
 def run_bench(
+    *,
     file: Annotated[
         str | None, typer.Argument(help="An ONNX file, an engine, or weights.", show_default=False)
     ] = None,
@@ -273,14 +278,35 @@ def run_bench(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each.")] = 2,
     precision: Precision = "float32",
     device: Device = None,
+    report: Annotated[
+        Path | None,
+        typer.Option("--json", help="Also write the times, the machine and versions to this file."),
+    ] = None,
+    options: OpOptions,
 ) -> None:
-    """Show the frame rate and latency on this machine, of a file or else of each network."""
+    """Show the latency on this machine, of a file, of one op, or else of each network."""
     from pano_models.cli import bench
-    from pano_models.pipeline import devices
+    from pano_models.pipeline import bench_report, devices
     from pano_models.pipeline.bench import Settings
+    from pano_models.pipeline.op_bench.request import parse
 
     settings = Settings(size, seconds, precision, devices.choose(device))
-    bench.of_networks(settings) if file is None else bench.of_file(file, settings)
+    measure: Callable[[Settings], bench.Report]
+    if options.op is not None:
+        if file is not None or size is not None:
+            raise ValueError("--op takes its sizes from --shape, and no file or --size")
+        words = options.shapes or [], options.assignments or []
+        request = parse(options.op, *words, precision, options.channels_last)
+        measure = functools.partial(bench.of_op, request)
+    elif options != OpOptions():
+        raise ValueError("--shape, --set and --channels-last need --op")
+    else:
+        measure = bench.of_networks if file is None else functools.partial(bench.of_file, file)
+    if report:
+        bench_report.check_destination(report)
+    content = measure(settings)
+    if report:
+        bench_report.write(report, content)
 
 
 @app.command("street")

@@ -22,7 +22,7 @@ Precision = Annotated[
 ]
 
 # Of a repeated option the parser keeps the last. That suits a setting, but would drop an input.
-_SINGLE_INPUTS = ("--weights", "--model", "--rig", "--class-map", "--recipe", "--method")
+_SINGLE_INPUTS = ("--weights", "--model", "--rig", "--class-map", "--recipe", "--method", "--op")
 
 
 def refuse_repeats(words: Sequence[str]) -> None:
@@ -162,3 +162,27 @@ class RunOptions:
         typer.Option(min=0, help="Processes that load images: 4 for a GPU, else none."),
     ] = None
     device: Device = None
+
+
+def _op(help: str, *names: str, **others: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="One op", **others)
+
+
+@dataclass(frozen=True)
+class OpOptions:
+    """Those of `bench` that describe one call of an op."""
+
+    op: Annotated[
+        str | None, _op("Such as deform_conv2d, position_attention, remap or upsample_argmax.")
+    ] = None
+    shapes: Annotated[
+        list[str] | None,
+        _op("Of a tensor, such as input=1x64x50x256. Repeat it.", "--shape", metavar="NAME=SHAPE"),
+    ] = None
+    assignments: Annotated[
+        list[str] | None,
+        _op("Another argument, such as padding=1 or wrap=true.", "--set", metavar="NAME=VALUE"),
+    ] = None
+    channels_last: Annotated[
+        bool, _op("Store feature maps in that memory format.", "--channels-last")
+    ] = False

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from pano_models.pipeline import models, replay
 from pano_models.pipeline.exported import open_runner
 from pano_models.progress import track
 from pano_models.sizes import parse_size
-from pano_models.timing import latencies
+from pano_models.timing import Summary, latencies
 
 _NETWORKS = "trans4pass_tiny", "trans4pass_plus_tiny", "segformer_b1", "fanet", "erfnet", "enet"
 
@@ -59,14 +58,14 @@ def of_file(file: str, settings: Settings) -> Measurement:
     return Measurement(", ".join(map(str, runner.inputs)), runner.device, found, len(inputs[0]))
 
 
-def of_networks(settings: Settings) -> Iterator[tuple[str, float, float]]:
-    """Each one's name, and its median latency in ms, eager and optimized."""
+def of_networks(settings: Settings) -> Iterator[tuple[str, Summary, Summary]]:
+    """Each one's name, and its latencies, eager and optimized."""
     x, device, seconds = settings.noise(), settings.device, settings.seconds / 2
     for name in track(_NETWORKS, "Timing"):
         model = create_model(name).eval().to(device)
         fast = replay.replayed_predict(models.for_inference(model, device, settings.precision))
         eager, optimized = (
-            float(np.median(latencies(functools.partial(predict, x), device, seconds)))
+            Summary.of(latencies(functools.partial(predict, x), device, seconds))
             for predict in (model.predict, fast)
         )
         yield name, eager, optimized
