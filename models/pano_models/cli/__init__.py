@@ -11,6 +11,7 @@ import typer
 
 from pano_models.cli.options import (
     ClassMapFile,
+    Calibration,
     Device,
     OpOptions,
     Precision,
@@ -119,10 +120,11 @@ def run_segment(
         bool, typer.Option("--uncertainty", help="Also write uncertainty/, from black to white.")
     ] = False,
     precision: Precision = "float32",
+    calibration: Calibration = None,
     options: RigOptions,
 ) -> None:
     """Write labels and a colour overlay for each image or video."""
-    from pano_models.pipeline import segment
+    from pano_models.pipeline import models, segment
     from pano_models.pipeline.predictor import Predictor
 
     predictor = Predictor(
@@ -132,9 +134,11 @@ def run_segment(
         per_camera=per_camera,
         uncertainty=uncertainty,
         precision=precision,
+        calibration=calibration or None,
         max_pixels=max_pixels,
         **vars(options),
     )
+    models.report_agreement(predictor.model)
     segment.run(predictor, inputs or [], out, overlays=overlays)
 
 
@@ -234,6 +238,7 @@ def run_evaluate(
     ] = 8192 * 4096,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     precision: Precision = "float32",
+    calibration: Calibration = None,
     device: Device = None,
 ) -> None:
     """Score a model: IoU and accuracy for each class and each of eight directions."""
@@ -251,6 +256,7 @@ def run_evaluate(
         class_map=class_map,
         plot=plot,
         as_json=as_json,
+        calibration=calibration,
         precision=precision,
     )
 
@@ -277,6 +283,7 @@ def run_bench(
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each.")] = 2,
     precision: Precision = "float32",
+    calibration: Calibration = None,
     device: Device = None,
     report: Annotated[
         Path | None,
@@ -290,7 +297,9 @@ def run_bench(
     from pano_models.pipeline.bench import Settings
     from pano_models.pipeline.op_bench.request import parse
 
-    settings = Settings(size, seconds, precision, devices.choose(device))
+    if calibration and file is None:
+        raise ValueError("--calibration is for a file of weights")
+    settings = Settings(size, seconds, precision, devices.choose(device), calibration)
     measure: Callable[[Settings], bench.Report]
     if options.op is not None:
         if file is not None or size is not None:

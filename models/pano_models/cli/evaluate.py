@@ -60,11 +60,12 @@ def _print_tables(report: dict[str, Any]) -> None:
 def run(
     weights: str, sources: Sequence[str], split: str, protocol: Protocol, device: torch.device, *,
     classes: str | None, class_map: Path | None, plot: Path | None, as_json: bool, precision: str,
+    calibration: Sequence[Path] | None,
 ) -> None:  # fmt: skip
     comment = check_png("--plot", plot, "plot") if plot else ""
     scores, report = score(
         weights, sources, split, protocol, device,
-        classes=classes, class_map=class_map, precision=precision,
+        classes=classes, class_map=class_map, precision=precision, typical=calibration,
     )  # fmt: skip
     if as_json:
         print(json.dumps(report, indent=1))

@@ -8,7 +8,13 @@ import torch
 
 import pano_kernels as pk
 from pano_kernels.ops._core import native
+from pano_kernels.ops.fused import packing
 
+_INT8 = {
+    packing.INT8: "no instructions, so bytes are widened",
+    packing.INT8_IN_16_BITS: "products of bytes, summed in 16 bits",
+    packing.INT8_BY_DOT_PRODUCT: "dot products (VNNI or NEON's)",
+}
 _PASCAL_ADVICE = (
     "Pascal needs torch 2.14 or older in its cu126 build, CUDA 12.9 or older to build the kernels, "
     "cuDNN 9.10 or older, and TensorRT 8.6.1 or older."
@@ -41,6 +47,8 @@ def describe() -> Iterator[str]:
         )
         usable = ", ".join(kernels.instruction_sets())
         yield f"CPU: instruction set {native.instruction_set()} (of {usable}), {threads}"
+        yield f"  bfloat16: {'AVX512-BF16' if packing.has_bfloat16() else 'no instructions'}"
+        yield f"  int8: {_INT8[packing.int8_operands()]}"
     yield from _backends("cpu", ("cpu",))
 
     failure = native.load_failure("cuda")

@@ -18,7 +18,14 @@ Device = Annotated[
 ]
 Precision = Annotated[
     options.Precision,
-    typer.Option(help="bfloat16 suits a CPU that has it, and float16 a GPU newer than Pascal."),
+    typer.Option(
+        help="int8 is a CPU's fastest. bfloat16 suits a CPU that has it, and float16 a GPU newer "
+        "than Pascal."
+    ),
+]
+Calibration = Annotated[
+    list[Path] | None,
+    typer.Option(help="A folder of typical images, or of a rig's frames. int8 needs it."),
 ]
 
 # Of a repeated option the parser keeps the last. That suits a setting, but would drop an input.
@@ -149,7 +156,7 @@ class RunOptions:
     size: Annotated[str | None, typer.Option(metavar="HxW", help="Of the labelled samples.")] = None
     batch_size: Annotated[int | None, typer.Option(help="In each process.")] = None
     seed: int | None = None
-    precision: options.Precision | None = None
+    precision: options.FloatPrecision | None = None
     assignments: Annotated[
         list[str] | None,
         typer.Option(

@@ -1,7 +1,8 @@
 """What `pano bench` times."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pano_models.factory import create_model
-from pano_models.pipeline import models, replay
+from pano_models.optimization import optimize
+from pano_models.pipeline import calibration, models, replay
 from pano_models.pipeline.exported import open_runner
 from pano_models.progress import track
 from pano_models.sizes import parse_size
@@ -23,6 +25,7 @@ class Settings(NamedTuple):
     seconds: float
     precision: str
     device: torch.device
+    calibration: Sequence[Path] | None = None
 
     @property
     def size_hw(self) -> tuple[int, int]:
@@ -44,14 +47,15 @@ class Measurement(NamedTuple):
 
 
 def of_file(file: str, settings: Settings) -> Measurement:
-    size, seconds, precision, device = settings
+    size, seconds, precision, device, typical = settings
     if not models.is_exported(file):
-        predict = replay.replayed_predict(models.for_inference(file, device, precision))
-        call = functools.partial(predict, settings.noise())
+        images = calibration.at_size(typical, settings.size_hw)
+        models.report_agreement(model := models.for_inference(file, device, precision, images))
+        call = functools.partial(replay.replayed_predict(model), settings.noise())
         described = "{}x{}, {}".format(*settings.size_hw, precision)
         return Measurement(described, device, latencies(call, device, seconds))
-    if size or precision != "float32":
-        raise ValueError(f"--size and --precision are for weights; {file} has its own")
+    if size or typical or precision != "float32":
+        raise ValueError(f"--size, --precision and --calibration are for weights; {file} has its own")
     runner = open_runner(Path(file), device)
     inputs = [each.noise().to(runner.device) for each in runner.inputs]
     found = latencies(lambda: runner(*inputs), runner.device, seconds)
@@ -63,7 +67,10 @@ def of_networks(settings: Settings) -> Iterator[tuple[str, Summary, Summary]]:
     x, device, seconds = settings.noise(), settings.device, settings.seconds / 2
     for name in track(_NETWORKS, "Timing"):
         model = create_model(name).eval().to(device)
-        fast = replay.replayed_predict(models.for_inference(model, device, settings.precision))
+        if settings.precision == "int8":  # Random weights have no labels to keep.
+            fast = optimize(model, dtype=torch.int8, calibration=[(x,)], tolerance=math.inf).predict
+        else:
+            fast = replay.replayed_predict(models.for_inference(model, device, settings.precision))
         eager, optimized = (
             Summary.of(latencies(functools.partial(predict, x), device, seconds))
             for predict in (model.predict, fast)

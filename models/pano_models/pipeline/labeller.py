@@ -19,7 +19,7 @@ class Prediction(NamedTuple):
     logits: Tensor | None = None  # the network's own, if asked for
 
 
-def _shrunk(image: Tensor, max_pixels: float) -> Tensor:
+def shrunk(image: Tensor, max_pixels: float) -> Tensor:
     height, width = image.shape[2:]
     if height * width <= max_pixels:
         return image
@@ -42,7 +42,7 @@ class Labeller:
 
     def _segment(self, image: Tensor, wrap: bool) -> Prediction:
         model, size = self.model, (image.shape[2], image.shape[3])
-        shown = image if self.max_pixels is None else _shrunk(image, self.max_pixels)
+        shown = image if self.max_pixels is None else shrunk(image, self.max_pixels)
         x = model.preprocessing.normalise(shown)
         if self.for_export:
             coarse = model.coarse_logits(x, size, wrap)

@@ -7,7 +7,8 @@ from typing import Any, Literal, Self, get_args
 
 from pano_models.errors import OptionError
 
-Precision = Literal["float32", "bfloat16", "float16"]
+FloatPrecision = Literal["float32", "bfloat16", "float16"]
+Precision = Literal[FloatPrecision, "int8"]
 Projection = Literal["cylinder", "equirectangular"]
 
 MAX_NETWORK_PIXELS = 4096 * 2048

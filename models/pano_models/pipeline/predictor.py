@@ -8,16 +8,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pano_kernels.geometry import Rig, Stitcher
 from pano_models.errors import OptionError
 from pano_models.io.overlap import prefetch
+from pano_models.pipeline import calibration as calibrating
 from pano_models.pipeline import devices, models, replay
 from pano_models.pipeline.exported import Exported
 from pano_models.pipeline.frames import Frames, Uploader, adopt, check_stream, in_order
-from pano_models.pipeline.labeller import Labeller, Prediction, check_unnormalised
+from pano_models.pipeline.labeller import Labeller, Prediction, check_unnormalised, shrunk
 from pano_models.pipeline.options import MAX_NETWORK_PIXELS, Precision, RigOptions
 from pano_models.pipeline.stitching import Stitching
 
@@ -43,6 +45,7 @@ class Predictor:
         wrap: Give context across the seam of a 360° image. On by default for a 360° rig.
         per_camera: Segment each camera's frame, then stitch the labels.
         uncertainty: Give (labels, uncertainty), the latter from 0 for certain to 255.
+        calibration: For `precision="int8"`, typical frames, or paths of images and their folders.
         max_pixels: A larger image is shrunk for the network. Its labels keep its full size.
         rig_options: Those of `pano stitch`, such as `size=(400, 2048)`, `fov=180` or `rescale`.
 
@@ -61,6 +64,7 @@ class Predictor:
         per_camera: bool = False,
         uncertainty: bool = False,
         precision: Precision = "float32",
+        calibration: calibrating.Calibration | None = None,
         max_pixels: int = MAX_NETWORK_PIXELS,
         **rig_options: Any,
     ) -> None:
@@ -71,7 +75,8 @@ class Predictor:
         if not isinstance(rig, Rig | Stitcher | None):
             raise TypeError(f"rig must be a path, a Rig or a Stitcher, got {type(rig).__name__}")
         options = RigOptions.from_keywords(**rig_options)
-        self.model = model = models.for_inference(weights_or_model, device, precision)
+        self.model = model = models.opened(weights_or_model, device, precision)
+        calibrating.check(precision, calibration)
         self.device, self.uncertainty = model.device, uncertainty
         self.rig: Rig | None = None
         self.cameras: tuple[str, ...] = ()
@@ -84,11 +89,26 @@ class Predictor:
             model.check_options(wrap=wrap, per_camera=per_camera, uncertainty=uncertainty)
             wraps = model.wraps
         wrap = wraps if wrap is None else wrap
+        self._uploader = Uploader(self.device)
+        typical = None if calibration is None else self._shown(calibration, per_camera, max_pixels)
+        self.model = model = models.optimized(model, precision, typical)
         is_whole = replay.can_replay(model) and replay.has_usual_steps(model)
         self._replayer = replay.Replayer(model) if is_whole else None
         model = self._replayer.model if self._replayer else replay.with_replayed_network(model)
         self._labeller = Labeller(model, wrap, per_camera, uncertainty, max_pixels)
-        self._uploader = Uploader(self.device)
+
+    def _shown(self, calibration: Any, per_camera: bool, max_pixels: int) -> Iterator[Tensor]:
+        """The images that the network would get for these frames."""
+        items = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
+        check_stream(items)
+        if isinstance(items, Sequence) and items and isinstance(items[0], str | os.PathLike):
+            read = calibrating.read(list(map(Path, items)), self.rig)
+            arrays = ([np.asarray(image) for image in each] for each in read)
+            items = (each if self.cameras else each[0] for each in arrays)
+        for frames in (self._upload(each).frames for each in items):
+            stitcher = self._stitcher_for(frames)
+            for image in frames if stitcher is None or per_camera else [stitcher(frames)]:
+                yield shrunk(image, max_pixels)
 
     def _take_rig(self, rig: Rig | Stitcher | None, options: RigOptions) -> bool:
         """Gives whether the panorama is of 360°."""

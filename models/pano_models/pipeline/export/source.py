@@ -14,6 +14,7 @@ from pano_kernels.export.runner import TensorSpec
 from pano_kernels.geometry import Camera, Stitcher
 from pano_models.io import coverage, images, jobs
 from pano_models.networks.segmenter import Segmenter
+from pano_models.pipeline import calibration
 from pano_models.pipeline.stitching import Stitching
 
 _MOST_IMAGES = 125
@@ -52,11 +53,7 @@ class Source:
         export.write_stitch_file(stitcher, labels, path, margin=margin)
 
     def find(self, folders: Sequence[Path]) -> list[jobs.Job]:
-        rig = self.stitching and self.stitching.rig
-        found = jobs.of_rig(rig, folders, ()) if rig else jobs.single(folders, ())
-        if any(job.is_video for job in found):
-            raise ValueError("--calibration takes images, not videos")
-        return found[:: -(-len(found) // _MOST_IMAGES)]
+        return calibration.find(folders, self.stitching and self.stitching.rig, _MOST_IMAGES)
 
     def read(self, job: jobs.Job) -> list[Tensor]:
         frames = []
