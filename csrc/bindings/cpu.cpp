@@ -33,7 +33,7 @@ inline void from_python(pybind11::handle source, DeformTensors& tensors) {
 }
 
 inline void from_python(pybind11::handle source, AttentionSizes& s) {
-  unpack(source, s.batch, s.heads, s.depth, s.channels, s.queries, s.keys, s.scale, s.bf16);
+  unpack(source, s.batch, s.heads, s.depth, s.channels, s.queries, s.keys, s.scale, s.operands);
 }
 
 inline void from_python(pybind11::handle source, AttentionTensors& tensors) {

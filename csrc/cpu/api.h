@@ -30,12 +30,13 @@ struct DeformTensors {
   View input, offset, weight, bias, mask;
 };
 
-// `depth` and `channels` are a head's.
+// `depth` and `channels` are a head's. The forward pass also multiplies bfloat16 or, without a
+// bias, int16. `depth` is then even.
 struct AttentionSizes {
   Index batch;
   int heads, depth, channels, queries, keys;
   float scale;
-  bool bf16;  // whether the forward pass rounds its operands to bfloat16; `depth` is then even
+  int operands;
 };
 
 // Each is [batch, channels, pixels]. A bias is float32 [batch, heads, keys, queries], with adjacent

@@ -124,12 +124,30 @@ def test_winograd_does_not_overflow(rng):
         assert lively.error(call(fused.conv2d, **named), expected) < 3e-2
 
 
+def check_attention(rng):
+    for heads, width, keys, scale in (
+        (1, 64, (5, 39), 0.2), (3, 18, (1, 1), 0.2), (2, 200, (7, 15), 0.0), (1, 2, (9, 33), 3.0),
+    ):  # fmt: skip
+        x, key, value = (a_map(rng, 2, width, *size) for size in ((9, 23), keys, keys))
+        x[0, :, 0], key[0, :, 0, 0], x[1, :, 0, 0], value[:, 0], value[:, 1] = 0, 3, 3, 0, 1e6
+        key[1] *= scale > 0  # Equal weights of equal values give the largest sums.
+        tokens = (each.double().flatten(2).unflatten(1, (heads, -1)).mT for each in (x, key, value))
+        expected = F.scaled_dot_product_attention(*tokens, scale=scale).mT.reshape(x.shape)
+        actual = call(fused.attention, input=x, key=key, value=value, heads=heads, scale=scale, int16=True)
+        assert ((actual - expected).abs() <= 3e-3 * value.abs().amax((2, 3), keepdim=True)).all()
+
+
+def test_attention_in_int16(rng):
+    check_attention(rng)
+
+
 def test_without_the_dot_product(rng, backend):
     if backend.name == "reference" or packing.int8_operands() != packing.INT8_BY_DOT_PRODUCT:
         pytest.skip("the other tests have covered this CPU's only way")
     with mock.patch.object(packing.native.module("cpu"), "has_dot_product", return_value=False):
         check_convolutions(rng, 30)
         check_winograd(rng, 5)
+        check_attention(rng)
 
 
 @pytest.mark.parametrize("weights", [(32, 32, 32, 32), (33, 32, 32, 32), (127, 1, -127, -1)])

@@ -65,6 +65,11 @@ PANO_INLINE void store_shorts(void* first_target, Vec first, void* second_target
 #endif
 }
 
+// The same, with each lane pairing the same lanes of both.
+PANO_INLINE Vec zip_to_shorts(Vec first, Vec second) {
+  return Vec((BitsVec(round_to_int(first)) & 0xffff) | BitsVec(round_to_int(second)) << 16);
+}
+
 // Only the first `count` lanes, or all if it is larger.
 PANO_INLINE Vec load_some(const uint8_t* source, int count) {
   if (count >= kLanes) return widen(source);

@@ -17,6 +17,8 @@ struct Panels {
   Index row, panel = kPanel;
 };
 
+constexpr bool is_int16(Operands kind) { return kind == kInt16 || kind == kInt16ByDotProduct; }
+
 using MicroKernel = void (*)(Block result, Block left, Panels right, int depth, bool accumulate);
 
 // What a GEMM does with its results while they are in registers: output = clamp(sums + residual).
@@ -44,7 +46,8 @@ struct MicroKernels {
   MicroKernel tiles[kTileRows][kTileVectors];
   void (*panels[kTileVectors])(const PanelTask&);
 };
-// Integers have only panels, and what the instruction set lacks has neither.
+// Bytes have only panels, and what the instruction set lacks has neither. A tile of int16 gives its
+// sums as floats, and does not accumulate.
 extern const MicroKernels kMicroKernels[kKindsOfOperands];
 
 // For a tile of up to so many rows and vectors.

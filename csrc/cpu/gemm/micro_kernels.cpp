@@ -31,10 +31,13 @@ class Tile {
   }
 
   // Turns integer sums into floats.
+  PANO_INLINE void widen() {
+    for_each([&](int i, int j) { sums_[0][i][j] = to_floats(BitsVec(whole_[0][i][j])); });
+  }
+
   PANO_INLINE void dequantize(const float* scales) {
-    for_each([&](int i, int j) {
-      sums_[0][i][j] = to_floats(BitsVec(whole_[0][i][j])) * load(scales + j * kLanes);
-    });
+    widen();
+    for_each([&](int i, int j) { sums_[0][i][j] *= load(scales + j * kLanes); });
   }
 
   PANO_INLINE void add(Block values) {
@@ -145,6 +148,7 @@ __attribute__((flatten)) void tile(Block result, Block left, Panels right, int d
   Tile<Kind, Rows, Vectors> sums;
   if (accumulate) sums.start(result);
   sums.multiply(left, right, depth, [] {});
+  if (is_integer(Kind)) sums.widen();
   sums.write(result);
 }
 
@@ -193,7 +197,7 @@ constexpr MicroKernels kernels_of(std::integer_sequence<int, Size...>,
                                   std::integer_sequence<int, Width...>) {
   if constexpr (!Exists) {
     return {};
-  } else if constexpr (is_integer(Kind)) {
+  } else if constexpr (is_integer(Kind) && !is_int16(Kind)) {
     return {{}, {panel<Kind, Width + 1>...}};
   } else {
     return {{tile<Kind, Size / kTileVectors + 1, Size % kTileVectors + 1>...},

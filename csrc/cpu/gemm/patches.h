@@ -17,16 +17,33 @@ PANO_INLINE void copy_run(float* target, const float* source, int count) {
 template <int Vectors>
 void copy_vectors(float* target, Index target_step, const float* source, Index step, int runs) {
   for (; runs > 0; --runs, target += target_step, source += step) {
-#pragma GCC unroll 3
+#pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j) store(target + j * kLanes, load(source + j * kLanes));
   }
+}
+
+constexpr int kMostVectors = 4;
+
+// Copies whole vectors of each run.
+inline void copy_runs(int vectors, float* target, Index target_step, const float* source, Index step,
+                      int runs) {
+  constexpr decltype(&copy_vectors<1>) kCopies[kMostVectors] = {copy_vectors<1>, copy_vectors<2>,
+                                                                copy_vectors<3>, copy_vectors<4>};
+  kCopies[vectors - 1](target, target_step, source, step, runs);
 }
 
 // `count` channels of every `stride`th pixel from `column` on, of a row that is null for padding.
 inline void gather_tap(Block target, const float* line, Index step, int column, int stride,
                        int width, int pixels, int count, Vec padding) {
+  // Short runs are copied in whole vectors, while those end before the row's last pixel does.
+  const int vectors = blocks_of(count, kLanes);
+  const int end = step && vectors <= kMostVectors ? width - blocks_of(vectors * kLanes - count, step) : 0;
   for (int p = 0; p < pixels; ++p, column += stride, target.data += target.row) {
-    if (line && ScalarLanes::in_range(column, width)) {
+    if (line && column >= 0 && column < end) {
+      const int more = std::min(pixels - p - 1, (end - 1 - column) / stride);
+      copy_runs(vectors, target.data, target.row, line + column * step, stride * step, more + 1);
+      p += more, column += more * stride, target.data += more * target.row;
+    } else if (line && ScalarLanes::in_range(column, width)) {
       copy_run(target.data, line + column * step, count);
     } else {
       for (int k = 0; k < count; k += kLanes) store(target.data + k, padding);
@@ -64,12 +81,9 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
     for (int p = 0; p < pixels; ++p) {
       float* target = left.at(p, i * row_depth + from - depths.first);
       const int column = (x + p) * g.stride_w - g.padding_w;
-      if (line && adjoining && vectors <= 3 && column >= 0 && column + spanned <= g.width) {
+      if (line && adjoining && vectors <= kMostVectors && column >= 0 && column + spanned <= g.width) {
         const int count = std::min(pixels - p, (g.width - spanned - column) / g.stride_w + 1);
-        const auto copy_runs = vectors == 1   ? copy_vectors<1>
-                               : vectors == 2 ? copy_vectors<2>
-                                              : copy_vectors<3>;
-        copy_runs(target, left.row, line + column * step + from, g.stride_w * step, count);
+        copy_runs(vectors, target, left.row, line + column * step + from, g.stride_w * step, count);
         p += count - 1;
         continue;
       }

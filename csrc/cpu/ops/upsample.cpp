@@ -143,21 +143,60 @@ PANO_INLINE void store_lanes(T* target, const V& values, int count) {
                   : std::memcpy(target, &values, count * sizeof(T));
 }
 
+// The first of the largest logits in each lane, or the first NaN.
+struct Argmax {
+  Vec best = splat(kLowestLogit);
+  IntVec winner = {};
+
+  PANO_INLINE void add(int c, Vec logit) {
+    const IntVec stays = (logit <= best) | (best != best);
+    best = stays ? best : logit;
+    winner = stays ? winner : c;
+  }
+  PANO_INLINE void write(Index* target, int count) const {
+    store_lanes(target, __builtin_convertvector(winner, LabelVec), count);
+  }
+};
+
+// Of channels-last float32 logits that have the labels' size already, as ENet's do.
+Index argmax_in_place(const Resize& r, Address<Index> classes, Resources resources) {
+  if (!resources.workspace) return 0;
+  const Index rows = r.batch * r.y.target;
+  const int workers = workers_for(8.0 * rows * r.x.target * r.classes, resources.threads);
+  for_each_run(rows, workers, [&](Index line, int) {
+    const Index entry = line / r.y.target;
+    const int y = int(line % r.y.target), width = r.x.target, count = r.classes;
+    const Block row = pixels_of(r.logits, entry, y, 0);
+    for (int x = 0; x < width; x += kLanes) {
+      Argmax found;
+      for (int c = 0; c < count; c += kLanes) {
+        Vec block[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i)
+          block[i] = load_some(row.data + std::min(x + i, width - 1) * row.row + c, count - c);
+        transpose(block);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          if (c + i < count) found.add(c + i, block[i]);
+        }
+      }
+      found.write(classes.data + r.output_at(entry, y, x), std::min(kLanes, width - x));
+    }
+  });
+  return 0;
+}
+
 Index upsample_argmax(const Resize& r, Address<Index> classes, Resources resources) {
+  if (r.y.source == r.y.target && r.x.source == r.x.target && r.logits.dtype == kFloat32 &&
+      r.logits.stride[1] == 1)
+    return argmax_in_place(r, classes, resources);
   return for_each_band(r, false, resources, [&](Resizer& resizer, Index entry, int first, int end) {
     const auto visit = [&](const Columns& columns) {
       for (int y = columns.first_y; y < columns.end_y; ++y) {
         const float down = r.y.locate(y).fraction;
-        Vec best = resizer.logit(0, down);
-        IntVec winner = {};
-        for (int c = 1; c < r.classes; ++c) {
-          const Vec logit = resizer.logit(c, down);
-          const IntVec stays = (logit <= best) | (best != best);
-          best = stays ? best : logit;
-          winner = stays ? winner : c;
-        }
-        store_lanes(classes.data + r.output_at(entry, y, columns.x),
-                    __builtin_convertvector(winner, LabelVec), columns.count);
+        Argmax found = {resizer.logit(0, down)};
+        for (int c = 1; c < r.classes; ++c) found.add(c, resizer.logit(c, down));
+        found.write(classes.data + r.output_at(entry, y, columns.x), columns.count);
       }
     };
     for (int y = first; y < end; ++y) resizer.for_each_vector(entry, y, visit);

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pano_kernels import quantization
-from pano_kernels.inference.graph import Graph, Node, Statistics, is_float32_on_cpu, nodes_in, shape
+from pano_kernels.inference.graph import Graph, Node, Statistics, is_float32_on_cpu, match, nodes_in, shape
 from pano_kernels.inference.operators import aten, is_op
 from pano_kernels.inference.shapes import layer_of
 from pano_kernels.ops import fused
@@ -115,3 +115,7 @@ def apply(graph: Graph, chosen: Mapping[Hashable, Statistics]) -> None:
     for gemm in list(gemms(graph)):
         if gemm.key in chosen:
             gemm.node.kwargs = {**gemm.node.kwargs, **arguments(graph, gemm, chosen[gemm.key])}
+    for node in graph.nodes:  # Attention needs no calibration. NEON gains nothing from int16.
+        given = match(node, fused.attention)
+        if given and given["bias"] is None and is_float32_on_cpu(node) and not packing.is_arm():
+            node.update_kwarg("int16", True)

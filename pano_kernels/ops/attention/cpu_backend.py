@@ -22,11 +22,11 @@ def _pixels(x: Tensor) -> int:
 
 
 def attention_sizes(
-    query: Tensor, value: Tensor, heads: int, scale: float, bf16: bool = False
+    query: Tensor, value: Tensor, heads: int, scale: float, operands: int = 0
 ) -> tuple[Any, ...]:
     """AttentionSizes of csrc/cpu/api.h."""
     widths = query.shape[1] // heads, value.shape[1] // heads
-    return len(query), heads, *widths, _pixels(query), _pixels(value), scale, bf16
+    return len(query), heads, *widths, _pixels(query), _pixels(value), scale, operands
 
 
 class _Position:

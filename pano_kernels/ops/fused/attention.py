@@ -1,4 +1,4 @@
-"""`position_attention` for inference, which may have a bias, and GEMMs in bfloat16."""
+"""`position_attention` for inference, which may have a bias, and GEMMs in bfloat16 or int16."""
 
 import math
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ class Attention(Layer):
     heads: int = 1
     scale: float = 1.0
     bf16: bool = False
+    int16: bool = False  # Each block of an operand is scaled by its own largest value.
 
     def shape(self) -> Shape:
         batch, depth, *sides = self.input.shape
@@ -49,7 +50,12 @@ class Attention(Layer):
             or any(own not in (1, side) for own, side in zip(self.bias.shape, scores))
         ):
             raise ValueError(f"bias must broadcast to {list(scores)}, got {list(self.bias.shape)}")
+        if self.int16 and (self.bf16 or self.bias is not None):
+            raise ValueError("int16 takes no bias, and is not bfloat16")
         return batch, channels, *sides
+
+    def describe(self) -> list[str]:
+        return ["int16" * self.int16]
 
     def reference(self) -> Tensor:
         if self.bias is not None:
@@ -68,9 +74,11 @@ class Attention(Layer):
 
     def launch(self, output: Tensor) -> None:
         maps = [by_pixel(each, even_rows=True) for each in (self.input, self.key, self.value)]
-        # Two depths of a head share a word.
-        bf16 = packing.check_bfloat16(self.bf16) and self.input.shape[1] % (2 * self.heads) == 0
-        sizes = cpu_backend.attention_sizes(self.input, self.value, self.heads, self.scale, bf16)
+        kind = packing.int16_operands() if self.int16 else packing.FLOATS
+        kind = packing.BF16 if packing.check_bfloat16(self.bf16) else kind
+        if self.input.shape[1] % (2 * self.heads):  # Two depths of a head share a word.
+            kind = packing.FLOATS
+        sizes = cpu_backend.attention_sizes(self.input, self.value, self.heads, self.scale, kind)
         views = native.views(*(each.view(*each.shape[:2], -1) for each in (*maps, output)))
         bias = (
             None

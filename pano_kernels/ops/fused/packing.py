@@ -76,6 +76,11 @@ def int8_operands() -> int:
     return INT8 if name == "baseline" else INT8_IN_16_BITS
 
 
+def int16_operands() -> int:
+    has_vnni = int8_operands() == INT8_BY_DOT_PRODUCT and not is_arm()
+    return INT16_BY_DOT_PRODUCT if has_vnni else INT16
+
+
 def is_arm() -> bool:
     return platform.machine().lower() in ("aarch64", "arm64")
 
@@ -181,11 +186,10 @@ def matrix(
 
     if not qparams:
         return Matrix(*packed(torch.bfloat16 if bf16 else panels.dtype, biases), BF16 * bf16)
-    operands = int8_operands()
     if scale is None:
-        has_vnni = operands == INT8_BY_DOT_PRODUCT and not is_arm()
         scales = padded(steps * qparams[0] / _INT16_GAIN, PANEL)
-        return Matrix(*packed(torch.int16, biases), INT16 + has_vnni, scales, qparams)
+        return Matrix(*packed(torch.int16, biases), int16_operands(), scales, qparams)
+    operands = int8_operands()
     if (
         operands == INT8_IN_16_BITS
         and int8.partial_sums(matrices.mT).max() > int8.LARGEST_PARTIAL_SUM
