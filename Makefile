@@ -5,7 +5,7 @@ PYTHON ?= $(or $(call path_of,python$(VERSION)),$(call path_of,cd / && python3),
 VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := $(CURDIR)/.tools
-NATIVE := $(shell find csrc tests/shim examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+NATIVE := $(shell find csrc tests/shim tests/native examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 BUILD_INPUTS := .python-version pyproject.toml setup.py build_native.py $(NATIVE)
 
 .PHONY: demo test lint bench gpu-check release-check

@@ -16,6 +16,8 @@ _SECTIONS = {
     "Remapping and stitching": r"remap|nearest|rig\d|view",
     "Regions": r"boundary|regions",
     "Training steps": r".*-step",
+    "Networks in int8": r"(?!any-).*-int8",
+    "Other libraries' networks in int8": r".*-int8",
     "Networks": r"trans4pass|segformer|danet|fanet|erfnet|enet",
     "Other libraries' networks": r"any-",
     "The command": r"segment|stream|help|first|import",
@@ -58,6 +60,11 @@ def _line(work, works):
         "Engine": _ms(rows["ours-engine"]["median"]) if "ours-engine" in rows else "",
         "Peers": ", ".join(f"{row['who']} {_ms(row['median'])}" for row in others),
         "Speed-up": f"{others[0]['median'] / ours['median']:.2f}" if others else "",
+        "Errors": ", ".join(
+            f"{row['who']} {row['error']:.1%}"
+            for row in (ours, *others)
+            if "error" in row and (row is ours or "int8" in row["who"])
+        ),
         "In a graph": "",
         "Roofline": _ms(ours["roofline"]) if "roofline" in ours else "",
         "Extra MB": f"{max(0, ours['peak'] - ours['results']) / 1e6:.0f}" if "peak" in ours else "",

@@ -65,6 +65,9 @@ class Case:
 
     inexact = ()  # (contender, type) pairs that are timed although their results are wrong
 
+    # Random weights amplify int8's rounding, so there each contender's error is shown, not bounded.
+    shows_errors = False
+
     flops = None
     only_backward = False
     can_be_captured = True  # in a CUDA graph

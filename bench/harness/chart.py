@@ -4,22 +4,24 @@ import io
 
 from harness import targets
 
+_NETWORKS = {
+    "Trans4PASS tiny": "trans4pass_tiny",
+    "Trans4PASS+ small": "trans4pass_plus_small",
+    "DANet": "danet",
+    "FANet": "fanet",
+    "ERFNet": "erfnet",
+    "ENet": "enet",
+    "torchvision's FCN": "any-fcn_resnet50-416x1056",
+    "torchvision's LR-ASPP": "any-lraspp_mobilenet_v3_large-416x1056",
+    "timm's ResNet-18": "any-resnet18-416x1056",
+    "timm's ResNeXt-50": "any-resnext50_32x4d-416x1056",
+    "timm's ConvNeXt tiny": "any-convnext_tiny-416x1056",
+}
 _HEADLINES = {
-    "Trans4PASS tiny": "trans4pass_tiny-b1-float32-nchw-forward",
-    "Trans4PASS+ small": "trans4pass_plus_small-b1-float32-nchw-forward",
-    "DANet": "danet-b1-float32-nchw-forward",
-    "FANet": "fanet-b1-float32-nchw-forward",
-    "ERFNet": "erfnet-b1-float32-nchw-forward",
-    "ENet": "enet-b1-float32-nchw-forward",
     **{
-        title: f"any-{name}-416x1056-b1-float32-nchw-forward"
-        for title, name in (
-            ("torchvision's FCN", "fcn_resnet50"),
-            ("torchvision's LR-ASPP", "lraspp_mobilenet_v3_large"),
-            ("timm's ResNet-18", "resnet18"),
-            ("timm's ResNeXt-50", "resnext50_32x4d"),
-            ("timm's ConvNeXt tiny", "convnext_tiny"),
-        )
+        f"{title}, {precision}": f"{name}{suffix}-b1-float32-nchw-forward"
+        for title, name in _NETWORKS.items()
+        for precision, suffix in (("int8", "-int8"), ("float32", ""))
     },
     "Trans4PASS training step": "trans4pass_tiny-step-b2-float32-nchw-backward",
     "Deformable stem": "stem-b1-float32-nchw-forward",
@@ -44,7 +46,8 @@ def svg(works):
     for title, work in _HEADLINES.items():
         rows = works[f"cpu-{work}"]
         peer = min(targets.peers(rows), key=lambda row: row["median"])
-        bars[title] = peer["median"] / rows["ours"]["median"], peer["who"].partition("-")[0]
+        name = peer["who"].partition("-")[0] + " int8" * ("int8" in peer["who"])
+        bars[title] = peer["median"] / rows["ours"]["median"], name
     style = dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _TEXT)
     with matplotlib.rc_context(
         {**style, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -80,8 +81,28 @@ class Foreign(Case):
         }
 
 
+class Quantized(Foreign):
+    """Our fastest precision beside OpenVINO's. Each quantizer sees the timed image."""
+
+    shows_errors, flops = True, None
+
+    def error(self, output, expected):
+        return (output - expected).norm() / expected.norm()
+
+    def _optimized(self, operands):
+        options = {"dtype": torch.int8, "calibration": [(operands["x"],)], "tolerance": math.inf}
+        return _first_result(
+            pk.optimize(_network(self.name), (torch.randn(1, 3, 64, 64),), **options)
+        )
+
+    def contenders(self):
+        peers = runtimes.openvino_at_its_fastest(lambda _: _exported(Foreign(self.name, self.size)))
+        return {"ours": Contender(self._optimized, ("cpu",), backward=False), **peers}
+
+
 FOREIGN = {
-    f"{name}-{height}x{width}": Foreign(name, (height, width))
+    f"{name}-{height}x{width}{suffix}": kind(name, (height, width))
     for name in foreign_networks.NAMES
     for height, width in ((256, 320), (416, 1056))
+    for suffix, kind in (("", Foreign), ("-int8", Quantized))
 }

@@ -121,7 +121,10 @@ def _measure(benchmark, case, run):
     seconds = machine.clock() - start
     if benchmark.disabled:
         return
-    _check(case, run, operands, output, gradients, upstream)
+    if case.shows_errors:
+        benchmark.extra_info["error"] = float(case.error(output, case.trusted(**operands)))
+    else:
+        _check(case, run, operands, output, gradients, upstream)
     del gradients
     results = output.nbytes + sum(each.nbytes for each in sources)
     flops = case.flops and run.who == "ours" and not run.backward and case.flops(run.batch)

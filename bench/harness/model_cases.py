@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,6 +153,15 @@ class Inference(Case):
         model = copy.deepcopy(self.model).to(operands["x"].device, torch.float16)
         return compiled_with_graphs(lambda x: model.predict(x.half()), without_our_kernels)
 
+    def exports(self):
+        """What makes each ONNX file, by its contenders' suffix."""
+        return {
+            suffix: lambda _, suffix=suffix: _exported(
+                Inference(self.name, self.size), bool(suffix)
+            )
+            for suffix in (("", "-operator") if "trans4pass" in self.name else ("",))
+        }
+
     def contenders(self):
         found = {
             "ours": Contender(self._optimized, backward=False),
@@ -169,11 +179,32 @@ class Inference(Case):
                 "ours-eager": eager,
                 "plain": Contender(self._plain, backward=False),
             }
-        for suffix in ("", "-operator") if "trans4pass" in self.name else ("",):
-            make = lambda _, suffix=suffix: _exported(Inference(self.name, self.size), bool(suffix))  # noqa: E731
+        for suffix, make in self.exports().items():
             found[f"openvino{suffix}"] = runtimes.openvino(make, "f32" if exact else "bf16")
             if exact:
                 found[f"onnxruntime{suffix}"] = runtimes.onnx_runtime(make)
+        return found
+
+
+@dataclass(frozen=True)
+class Quantized(Inference):
+    """Our fastest precision beside OpenVINO's. Each quantizer sees the timed image."""
+
+    precision: str = "int8"
+
+    shows_errors, flops = True, None
+
+    def _optimized(self, operands):
+        options = {"calibration": [(operands["x"],)], "tolerance": math.inf}
+        frozen = optimize(self.model, dtype=torch.int8, **options)
+        predict = functools.partial(frozen.predict)
+        predict.release = frozen.release_memory
+        return predict
+
+    def contenders(self):
+        found = {"ours": Contender(self._optimized, ("cpu",), backward=False)}
+        for suffix, make in self.exports().items():
+            found |= runtimes.openvino_at_its_fastest(make, suffix)
         return found
 
 
@@ -246,6 +277,11 @@ INFERENCE = {
         for suffix, size in _SIZES.items()
     },
     **{f"{name}-bfloat16": Inference(name, precision="bfloat16") for name in TRANS4PASS},
+    **{
+        f"{name}{suffix}-int8": Quantized(name, size)
+        for name in (*TRANS4PASS, *OTHERS, "segformer_b1")
+        for suffix, size in _SIZES.items()
+    },
     "segformer_b1": Inference("segformer_b1"),
     "trans4pass_tiny-64x256": Inference("trans4pass_tiny", (64, 256)),
 }

@@ -1,6 +1,7 @@
 """ONNX Runtime and OpenVINO as contenders, on torch's number of threads."""
 
 import io
+import os
 
 import pytest
 import torch
@@ -35,15 +36,15 @@ def traced(function):
 
 def _contender(make_file, start):
     def prepare(operands):
-        run = start(make_file(operands))
         feed = {name: each.contiguous().numpy() for name, each in inputs_of(operands).items()}
+        run = start(make_file(operands), feed)
         return lambda **_: torch.from_numpy(run(feed)[0])
 
     return Contender(prepare, ("cpu",), backward=False)
 
 
 def onnx_runtime(make_file):
-    def start(file):
+    def start(file, feed):
         onnxruntime = pytest.importorskip("onnxruntime")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
@@ -53,16 +54,34 @@ def onnx_runtime(make_file):
     return _contender(make_file, start)
 
 
+def openvino_at_its_fastest(make_file, suffix=""):
+    return {
+        f"openvino{suffix}": openvino(make_file, None),
+        f"openvino-int8{suffix}": openvino(make_file, "int8"),
+    }
+
+
+def nncf_quantized(model, feeds):
+    """With its defaults."""
+    os.environ["NNCF_CI"] = "1"  # Else it sends usage statistics.
+    nncf = pytest.importorskip("nncf")
+    return nncf.quantize(model, nncf.Dataset(feeds))
+
+
 def openvino(make_file, precision="f32"):
-    def start(file):
+    """Without a `precision`, and around its int8 layers, it picks this CPU's fastest float type."""
+
+    def start(file, feed):
         openvino = pytest.importorskip("openvino")
         core = openvino.Core()
         options = {
-            "INFERENCE_PRECISION_HINT": precision,
+            **({} if precision in (None, "int8") else {"INFERENCE_PRECISION_HINT": precision}),
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,  # It would leave this thread pinned for the others.
         }
-        request = core.compile_model(core.read_model(file), "CPU", options).create_infer_request()
+        model = core.read_model(file)
+        model = nncf_quantized(model, [feed]) if precision == "int8" else model
+        request = core.compile_model(model, "CPU", options).create_infer_request()
         return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)
 
     return _contender(make_file, start)

@@ -53,6 +53,11 @@ def _leaner(factor, peer):
     )
 
 
+def _as_close_as_nncf(rows, _):
+    others = peers(rows, ".*int8.*")
+    return rows["ours"]["error"] <= min(row["error"] for row in others) if others else None
+
+
 _DEFORM, _ATTENTION = r"(stem|dpe|dmlp|dcn)", r"(position|encoder|channel|fast)\d"
 _SPECIFIED = r"(stem|dpe64|dpe320|dmlp)-"
 
@@ -71,14 +76,22 @@ TARGETS = [
     (r"cpu-(remap|nearest|rig\d|view)", "2× OpenCV", faster(2, "opencv.*")),
     (r"cpu-(remap|nearest).*float32.*forward", "3× grid_sample", faster(3, "grid_sample")),
     (r"(cpu|cuda)-(remap|nearest|rig\d|view)", "2× grid_sample", faster(2, "grid_sample")),
-    (r"cpu-trans4pass(?!.*(bfloat16|-x10)).*forward", "2× or 1.35× roofline", _speed_rule(1.35)),
+    (
+        r"cpu-trans4pass(?!.*(bfloat16|int8|-x10)).*forward",
+        "2× or 1.35× roofline",
+        _speed_rule(1.35),
+    ),
     (r"cpu-trans4pass.*forward", "a third of the memory", _leaner(3, "plain")),
     (r"cpu-trans4pass.*bfloat16", "1.5× OpenVINO", faster(1.5, "openvino.*")),
-    (r"cpu-(danet|fanet|erfnet|enet).*forward", "1.15× the best", faster(1 / 1.15)),
+    (r"cpu-(danet|fanet|erfnet|enet)(?!.*int8).*forward", "1.15× the best", faster(1 / 1.15)),
+    (r"cpu-trans4pass.*int8", "2.5× OpenVINO", faster(2.5)),
+    (r"cpu-enet.*int8", "2× OpenVINO", faster(2)),
+    (r"cpu-(danet|fanet|erfnet|segformer).*int8", "1.3× OpenVINO", faster(1.3)),
+    (r"cpu-.*int8", "NNCF's error", _as_close_as_nncf),
     (r"cpu-trans4pass.*step", "3× plain", faster(3)),
     (r"cpu-trans4pass.*step", "half the memory", _leaner(2, "plain")),
-    (r"cpu-any-", "faster than OpenVINO", faster(1, "openvino")),
-    (r"cpu-any-", "1.5× OpenVINO", faster(1.5, "openvino")),
+    (r"cpu-any-", "faster than OpenVINO", faster(1, "openvino.*")),
+    (r"cpu-any-(?!.*int8)", "1.5× OpenVINO", faster(1.5, "openvino")),
     (r"cpu-segment-", "90% of the model", faster(0.9)),
     (r"cpu-import", "0.2 s", _within(0.2)),
     (r"cpu-help", "0.3 s", _within(0.3)),

@@ -38,7 +38,7 @@ class Agreement:
     def __str__(self) -> str:
         lines = [
             f"{self.quantized} GEMMs run in int8, and {len(self.sensitive)} are too sensitive. On "
-            f"{self.batches} calibration batches, the RMS error against float32 is {self.error:.1%}."
+            f"{self.batches} calibration batches, the RMS error from float32 is {self.error:.1%}."
         ]
         if self.pixels:
             lines.append(f"{self.labels:.2%} of labels agree. By class, the worst first:")

@@ -104,7 +104,8 @@ class _Calibration:
                 observer = self.observers.setdefault(each.key, quantization.ActivationObserver())
                 observer.update(inputs[each.name])
                 self.savings[each.key] += max(1, int(savings[each]))
-                self.names[each.key] = shortened(node.meta["layers"])
+                part = f" ({each.name})" * (each.name != "weight")
+                self.names[each.key] = shortened(node.meta["layers"]) + part
         # Those that are kept are spread evenly, however many come.
         if self._batches % self._spacing == 0:
             self.compared.append(batch)

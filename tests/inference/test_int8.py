@@ -90,17 +90,21 @@ def test_the_agreement_is_what_a_user_would_count():
     assert fast.agreement.error == pytest.approx(error(fast, module, x), rel=1e-2)
     assert fast.agreement.labels == pytest.approx(float((ours == theirs).double().mean()), abs=1e-3)
     for name, share in fast.agreement.classes.items():
-        assert share == pytest.approx(float((ours == theirs)[theirs == int(name)].double().mean()), abs=0.02)
+        assert share == pytest.approx(
+            float((ours == theirs)[theirs == int(name)].double().mean()), abs=0.02
+        )
     assert pk.optimize(module, batches[0]).agreement is None
 
 
 def with_an_outlier():
     """One channel of its second layer's input is a thousand times the others, and is ignored."""
-    first, second = conv(8, 16, 1), conv(16, 16, 1)
+    first, second = conv(8, 8, 1), conv(8, 16, 1)
     with torch.no_grad():
         first.weight[0] *= 1000
         second.weight[:, 0] = 0
-    return nn.Sequential(first, nn.ReLU(), second, nn.Tanh(), conv(16, 64, 5), nn.ReLU(), conv(64, 64, 5))
+    return nn.Sequential(
+        first, nn.ReLU(), second, nn.Tanh(), conv(16, 64, 5), nn.ReLU(), conv(64, 64, 5)
+    )
 
 
 def test_a_sensitive_layer_stays_float32():
@@ -109,7 +113,7 @@ def test_a_sensitive_layer_stays_float32():
     fast = int8(module)
     assert error(fast, module, x) < 0.05
     assert "2, 3" in fast.agreement.sensitive
-    assert ["int8" in each for each in kernels(fast)][1:] == [False, True, True]
+    assert [" int8" in each for each in kernels(fast)][1:] == [False, True, True]
 
 
 def test_a_poor_result_is_refused():
@@ -121,11 +125,15 @@ def test_coordinates_stay_float32():
     def body(m, x):
         x = m.first(x).relu()
         grid = m.grid(x).tanh().permute(0, 2, 3, 1)
-        return pk.deform_conv2d(F.grid_sample(x, grid, align_corners=True), m.offset(x), m.last.weight, padding=1)
+        return pk.deform_conv2d(
+            F.grid_sample(x, grid, align_corners=True), m.offset(x), m.last.weight, padding=1
+        )
 
-    module = Net(body, first=conv(8, 32, 5), grid=conv(32, 2, 5), offset=conv(32, 18, 5), last=conv(32))
+    module = Net(
+        body, first=conv(8, 32, 5), grid=conv(32, 2, 5), offset=conv(32, 18, 5), last=conv(32)
+    )
     steps = pk.explain(int8(module, tolerance=math.inf))
-    assert [each.layers[0] for each in steps if "int8" in (each.kernel or "")] == ["first"]
+    assert {each.layers[0] for each in steps if " int8" in (each.kernel or "")} == {"first"}
 
 
 def test_calibration_is_read_once_and_may_reuse_its_tensor():
@@ -150,15 +158,20 @@ def test_calibration_is_read_once_and_may_reuse_its_tensor():
 )
 def test_wrong_options(options, kind, cause):
     with pytest.raises(kind, match=cause):
-        pk.optimize(conv(), images()[0], **{"dtype": torch.int8, "calibration": images(), **options})
+        pk.optimize(
+            conv(), images()[0], **{"dtype": torch.int8, "calibration": images(), **options}
+        )
 
 
-_IN_CI = "regnety_008", "pvt_v2_b0"
+_IN_CI = ("pvt_v2_b0",)
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=[] if x in _IN_CI else pytest.mark.release) for x in foreign_networks.NAMES],
+    [
+        pytest.param(x, marks=[] if x in _IN_CI else pytest.mark.release)
+        for x in foreign_networks.NAMES
+    ],
 )
 def test_other_libraries_networks_give_what_their_references_do(name):
     """Layer by layer, since random weights amplify each rounding."""

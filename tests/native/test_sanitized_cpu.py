@@ -14,6 +14,7 @@ SUITES = (
     "stitch",
     "boundary",
     "fused",
+    "fused_int8",
     "on_cpu",
 )
 

@@ -1,4 +1,4 @@
-"""AVX-512's tiles, packing and bfloat16 on any x86 CPU, with its instructions done in software."""
+"""AVX-512's tiles, bfloat16 and VNNI on any x86 CPU, with its instructions done in software."""
 
 import platform
 import shutil
@@ -25,6 +25,23 @@ inline Vec dot_bf16(Vec sums, Vec left, Vec right) {
 }
 #if 0
 """
+_SOFTWARE_VNNI = """
+constexpr bool kHasVnni = true, kHasDotProduct = true;
+inline IntVec dot_product(IntVec sums, IntVec left, IntVec right) {
+  return sums + dot_bytes(left, right);
+}
+inline IntVec dot_product_of_shorts(IntVec sums, IntVec left, IntVec right) {
+  return sums + dot_shorts(SignedShortVec(left), SignedShortVec(right));
+}
+"""
+_SOFTWARE_BYTE_PAIRS = """
+constexpr bool kHasBytePairs = true;
+inline SignedShortVec dot_byte_pairs(IntVec left, IntVec right) {
+  const SignedShortVec low = SignedShortVec(ShortVec(right) << 8) >> 8;
+  return SignedShortVec(ShortVec(left) & 0xff) * low +
+         SignedShortVec(ShortVec(left) >> 8) * (SignedShortVec(right) >> 8);
+}
+"""
 _EDITS = {
     "core/simd.h": {
         "kLanes = 4, kRegisters = 16": "kLanes = 16, kRegisters = 32",
@@ -36,7 +53,11 @@ _EDITS = {
         ),
         "return quad(0);": "__builtin_trap();",  # Only the resampling ops gather.
     },
-    "gemm/micro_kernels.cpp": {"#ifdef __AVX512F__": "#if 1"},
+    "core/simd_integer.h": {
+        "#elif defined(__SSE2__)": "#elif 0",
+        "constexpr bool kHasBytePairs = false;": _SOFTWARE_BYTE_PAIRS,
+        "constexpr bool kHasVnni = false, kHasDotProduct = false;": _SOFTWARE_VNNI,
+    },
     "core/dispatch.cpp": {"__builtin_cpu_supports(": "bool("},
 }
 
@@ -53,5 +74,7 @@ def test_the_fused_ops_with_sixteen_lanes(tmp_path):
             text = text.replace(old, new)
         (sources / name).write_text(text)
     sanitized.build_cpu(tmp_path, "avx512", [], sources.parent)
-    done = sanitized.run_tests(tmp_path, "--backends=cpu-avx512", "tests/ops/test_fused.py")
-    sanitized.assert_passes(done, at_least=38)
+    files = "tests/ops/test_fused.py", "tests/ops/test_fused_int8.py"
+    sanitized.assert_passes(
+        sanitized.run_tests(tmp_path, "--backends=cpu-avx512", *files), at_least=56
+    )

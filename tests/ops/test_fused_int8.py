@@ -105,8 +105,8 @@ def check_winograd(rng, count):
         shape = rng.choice([1, 2]), inputs, rng.randint(1, 20), rng.randint(1, 45)
         x, values, qparams = on_a_grid(rng, *shape, as_bytes=rng.random() < 0.7)
         check(
-            rng, fused.conv2d, wide(conv)(values), 1e-2, input=x, weight=conv.weight, bias=conv.bias,
-            padding=rate * 2, dilation=rate, weight_qparams=qparams, int16=True,
+            rng, fused.conv2d, wide(conv)(values), 1e-2, input=x, weight=conv.weight,
+            bias=conv.bias, padding=rate * 2, dilation=rate, weight_qparams=qparams, int16=True,
         )  # fmt: skip
 
 
@@ -115,7 +115,7 @@ def test_winograd_in_int16(rng):
 
 
 def test_winograd_does_not_overflow(rng):
-    """Equal weights, and tiles of the two ends that every channel repeats, give the largest sums."""
+    """Equal weights, and extremes that every channel repeats, give the largest sums."""
     x = (255 * torch.randint(2, (1, 1, 40, 80), dtype=torch.uint8)).expand(-1, 600, -1, -1)
     weight = torch.randn(16, 1, 3, 3).repeat(1, 600, 1, 1) / 600
     for zero in (0, 255):
@@ -133,7 +133,9 @@ def check_attention(rng):
         key[1] *= scale > 0  # Equal weights of equal values give the largest sums.
         tokens = (each.double().flatten(2).unflatten(1, (heads, -1)).mT for each in (x, key, value))
         expected = F.scaled_dot_product_attention(*tokens, scale=scale).mT.reshape(x.shape)
-        actual = call(fused.attention, input=x, key=key, value=value, heads=heads, scale=scale, int16=True)
+        actual = call(
+            fused.attention, input=x, key=key, value=value, heads=heads, scale=scale, int16=True
+        )
         assert ((actual - expected).abs() <= 3e-3 * value.abs().amax((2, 3), keepdim=True)).all()
 
 
@@ -160,13 +162,17 @@ def test_the_largest_sums_do_not_saturate(weights, sign, rng):
     actual = call(
         fused.conv2d, input=x, weight=weight, weight_scale=torch.ones(16), weight_qparams=(1, 0)
     )
-    torch.testing.assert_close(actual.double(), F.conv2d(x.double(), weight.double()), rtol=1e-6, atol=8)
+    torch.testing.assert_close(
+        actual.double(), F.conv2d(x.double(), weight.double()), rtol=1e-6, atol=8
+    )
 
 
 def test_transposed_convolutions(rng):
     for _ in range(20):
         inputs, outputs = rng.choice([6, 16, 72]), rng.choice([4, 19, 64])
-        conv = nn.ConvTranspose2d(inputs, outputs, pair(rng, 2, 3), pair(rng, 1, 2, 2), pair(rng, 0, 1))
+        conv = nn.ConvTranspose2d(
+            inputs, outputs, pair(rng, 2, 3), pair(rng, 1, 2, 2), pair(rng, 0, 1)
+        )
         scale, as_bytes = make_whole(rng, conv.weight, 1), inputs > 6 and rng.random() < 0.7
         x, values, qparams = on_a_grid(rng, 2, inputs, 5, 11, as_bytes=as_bytes)
         check(
@@ -180,10 +186,14 @@ def test_an_inverted_residual(rng):
     """Its weights keep the hidden values on the second GEMM's grid, so no tie is rounded."""
     for inputs, hidden, outputs in ((20, 300, 80), (64, 72, 19)):
         x, values, (step, zero) = on_a_grid(rng, 2, inputs, 5, 70, as_bytes=False)
-        expand = torch.randint(-1, 2, (hidden, inputs, 1, 1)) * (torch.rand(hidden, inputs, 1, 1) < 0.1)
+        expand = torch.randint(-1, 2, (hidden, inputs, 1, 1)) * (
+            torch.rand(hidden, inputs, 1, 1) < 0.1
+        )
         depthwise, project = torch.randint(-1, 2, (hidden, 1, 3, 3)), nn.Conv2d(hidden, outputs, 1)
         scale = make_whole(rng, project.weight)
-        y = F.conv2d(F.conv2d(values, expand.double()).relu(), depthwise.double(), None, 1, 1, 1, hidden)
+        y = F.conv2d(
+            F.conv2d(values, expand.double()).relu(), depthwise.double(), None, 1, 1, 1, hidden
+        )
         check(
             rng, fused.inverted_residual, wide(project)(y.clamp(-100 * step, 155 * step)), input=x,
             expand=expand.float(), expand_scale=torch.full([hidden], 1 / 32),
@@ -219,10 +229,18 @@ def test_other_kernels_read_and_write_bytes(rng):
         before = x.clone()
         check(rng, fused.affine, x.double(), input=x)
         assert torch.equal(x, before)
-        check(rng, fused.resize, F.interpolate(x.double(), (9, 50), mode="bilinear"), input=x, size=(9, 50))
+        check(
+            rng,
+            fused.resize,
+            F.interpolate(x.double(), (9, 50), mode="bilinear"),
+            input=x,
+            size=(9, 50),
+        )
     for kernel in (3, (1, 3), (3, 1)):
         conv, x = nn.Conv2d(48, 38, kernel), a_map(rng, 2, 48, 25, 45)
-        check(rng, fused.conv2d, wide(conv)(x.double()), input=x, weight=conv.weight, bias=conv.bias)
+        check(
+            rng, fused.conv2d, wide(conv)(x.double()), input=x, weight=conv.weight, bias=conv.bias
+        )
 
 
 def test_wrong_qparams_never_reach_a_kernel(rng):

@@ -68,6 +68,16 @@ def test_argmax_types_and_layouts(backend, dtype, layout):
 def test_argmax_special_values(backend, values, winner):
     logits = torch.tensor(values, device=backend.device).float().view(1, 4, 1, 1).repeat(1, 1, 2, 2)
     assert (pk.upsample_argmax(logits, (5, 7)) == winner).all()
+    by_pixel = logits.contiguous(memory_format=torch.channels_last)
+    assert (pk.upsample_argmax(by_pixel, (2, 2)) == winner).all()
+
+
+@pytest.mark.parametrize("classes", [3, 19])
+@pytest.mark.sampled
+def test_argmax_at_the_same_size(backend, classes):
+    logits = torch.randn(2, 3, 40, classes + 1).permute(0, 3, 1, 2)[:, 1:, :, :37] - 5
+    labels = pk.upsample_argmax(logits.to(backend.device), (3, 37))
+    assert torch.equal(labels.cpu(), logits.argmax(1))
 
 
 def test_argmax_of_an_empty_batch(backend):

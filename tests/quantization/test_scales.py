@@ -52,3 +52,32 @@ def test_bias_correction_restores_a_linear_layers_mean():
     rounded = (weight / scales[:, None]).round() * scales[:, None]
     bias = quantization.bias_correction(weight, scales, observed(x).channel_means)
     torch.testing.assert_close((x @ rounded.T + bias).mean(0), (x @ weight.T).mean(0))
+
+
+@pytest.mark.parametrize("slope", [0, 0.1, 1, -1])
+def test_a_zero_point_is_as_good_as_a_search(slope):
+    torch.manual_seed(0)
+    values = torch.nn.functional.leaky_relu(torch.randn(20_000, 2) * torch.randn(20_000, 2), slope)
+
+    def error(scale, zero):
+        return (
+            (values - ((values / scale + zero).round().clamp(0, 255) - zero) * scale)
+            .square()
+            .mean()
+        )
+
+    low, high = values.min().clamp(max=0), values.max()
+    scales = (high - low) / 255 * torch.linspace(0.5, 1, 21)
+    zeros = (255 * -low / (high - low) * torch.linspace(0.8, 1.2, 9)).round()
+    searched = min(error(scale, zero) for scale in scales for zero in zeros)
+    assert error(*quantization.activation_qparams(observed(values).by_sign)) < 1.05 * searched
+
+
+def test_the_bias_of_groups_is_corrected():
+    torch.manual_seed(0)
+    weight, means, scales = torch.randn(6, 4, 3, 3), torch.randn(8), torch.full([6], 0.5)
+    lost = weight - (weight / 0.5).round() * 0.5
+    expected = torch.conv2d(means.view(1, 8, 1, 1).expand(-1, -1, 3, 3), lost, groups=2)
+    torch.testing.assert_close(
+        quantization.bias_correction(weight, scales, means), expected.flatten()
+    )

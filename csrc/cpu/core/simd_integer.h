@@ -33,13 +33,17 @@ PANO_INLINE IntVec round_to_int(Vec values) {
 // All their lanes in order, rounded and saturated to uint8. NaN gives 0.
 PANO_INLINE Vec to_bytes(const Vec (&values)[4]) {
 #if defined(__AVX512F__)
-  const auto whole = [&](int i) { return _mm512_cvtps_epi32(_mm512_min_ps(splat(255), values[i])); };
+  const auto whole = [&](int i) {
+    return _mm512_cvtps_epi32(_mm512_min_ps(splat(255), values[i]));
+  };
   const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(whole(0), whole(1)),
                                             _mm512_packs_epi32(whole(2), whole(3)));
   const IntVec order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   return Vec(_mm512_permutexvar_epi32(__m512i(order), bytes));
 #elif defined(__AVX2__)
-  const auto whole = [&](int i) { return _mm256_cvtps_epi32(_mm256_min_ps(splat(255), values[i])); };
+  const auto whole = [&](int i) {
+    return _mm256_cvtps_epi32(_mm256_min_ps(splat(255), values[i]));
+  };
   const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(whole(0), whole(1)),
                                             _mm256_packs_epi32(whole(2), whole(3)));
   return Vec(_mm256_permutevar8x32_epi32(bytes, __m256i(IntVec{0, 4, 1, 5, 2, 6, 3, 7})));

@@ -106,8 +106,14 @@ void finish(const Epilogue& epilogue, Pixels pixels, Range channels, Block resul
     activate(std::exchange(before, {}), results, pixels.count, channels);
   const Activation joined = sums && late.kind <= kPrelu ? std::exchange(late, {}) : Activation{};
   const bool staged = quantizes ? late.kind : output.column != 1 && channels.count > 1;
-  Pass pass = {staged ? untyped(results) : output, {}, results, pixels.count, channels,
-               before.parameters, joined.parameters, epilogue.output_qparams,
+  Pass pass = {staged ? untyped(results) : output,
+               {},
+               results,
+               pixels.count,
+               channels,
+               before.parameters,
+               joined.parameters,
+               epilogue.output_qparams,
                epilogue.residual_qparams};
   if (sums) {
     pass.residual = untyped(epilogue.residual, pixels, channels);

@@ -121,7 +121,8 @@ class Tile {
       for (int k = 0; k < 2; ++k) {
         const IntVec element = broadcast(left.at(i, k));
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) partial[j] = in_order(partial[j] + dot_byte_pairs(element, vectors[k][j]));
+        for (int j = 0; j < Vectors; ++j)
+          partial[j] = in_order(partial[j] + dot_byte_pairs(element, vectors[k][j]));
       }
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j)

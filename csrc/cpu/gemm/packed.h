@@ -15,7 +15,9 @@ class PackedGemm {
  public:
   PackedGemm(const PackedMatrix& matrix, int most_rows, int longest_chunk, Arena& arena)
       : matrix_(matrix),
-        narrowing_(matrix.operands == kBf16 ? 1 : matrix.left.scale ? 2 : 0),
+        narrowing_(matrix.operands == kBf16 ? 1
+                   : matrix.left.scale      ? 2
+                                            : 0),
         chunk_(
             round_up(blocks_of(matrix.depth, blocks_of(matrix.depth, longest_chunk)), 2 * kLanes)),
         room_(most_rows),
@@ -43,8 +45,8 @@ class PackedGemm {
         left = left_, depths.count = 0;
       }
       run_chunk(sums, narrowed(left_, left, rows, depths.count), rows, outputs, depths, group,
-                std::exchange(started, true), k + chunk_ < matrix_.depth ? TileEpilogue{} : epilogue,
-                prefetcher_);
+                std::exchange(started, true),
+                k + chunk_ < matrix_.depth ? TileEpilogue{} : epilogue, prefetcher_);
     }
   }
 

@@ -25,8 +25,8 @@ void copy_vectors(float* target, Index target_step, const float* source, Index s
 constexpr int kMostVectors = 4;
 
 // Copies whole vectors of each run.
-inline void copy_runs(int vectors, float* target, Index target_step, const float* source, Index step,
-                      int runs) {
+inline void copy_runs(int vectors, float* target, Index target_step, const float* source,
+                      Index step, int runs) {
   constexpr decltype(&copy_vectors<1>) kCopies[kMostVectors] = {copy_vectors<1>, copy_vectors<2>,
                                                                 copy_vectors<3>, copy_vectors<4>};
   kCopies[vectors - 1](target, target_step, source, step, runs);
@@ -37,7 +37,8 @@ inline void gather_tap(Block target, const float* line, Index step, int column, 
                        int width, int pixels, int count, Vec padding) {
   // Short runs are copied in whole vectors, while those end before the row's last pixel does.
   const int vectors = blocks_of(count, kLanes);
-  const int end = step && vectors <= kMostVectors ? width - blocks_of(vectors * kLanes - count, step) : 0;
+  const int end =
+      step && vectors <= kMostVectors ? width - blocks_of(vectors * kLanes - count, step) : 0;
   for (int p = 0; p < pixels; ++p, column += stride, target.data += target.row) {
     if (line && column >= 0 && column < end) {
       const int more = std::min(pixels - p - 1, (end - 1 - column) / stride);
@@ -81,7 +82,8 @@ inline void gather_patches(const DeformGeometry& g, const View& input, Index ent
     for (int p = 0; p < pixels; ++p) {
       float* target = left.at(p, i * row_depth + from - depths.first);
       const int column = (x + p) * g.stride_w - g.padding_w;
-      if (line && adjoining && vectors <= kMostVectors && column >= 0 && column + spanned <= g.width) {
+      if (line && adjoining && vectors <= kMostVectors && column >= 0 &&
+          column + spanned <= g.width) {
         const int count = std::min(pixels - p, (g.width - spanned - column) / g.stride_w + 1);
         copy_runs(vectors, target, left.row, line + column * step + from, g.stride_w * step, count);
         p += count - 1;

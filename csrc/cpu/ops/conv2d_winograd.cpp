@@ -61,7 +61,8 @@ class Worker {
       for (int j = 0, x = at.x - g_.padding_w; j < 6; ++j, x += g_.dilation_w) {
         const bool inside =
             ScalarLanes::in_range(y, g_.height) && ScalarLanes::in_range(x, g_.width);
-        taps[j][i] = inside ? pixels_of<T>(input_, at.entry, y, x).data : reinterpret_cast<T*>(zeros_);
+        taps[j][i] =
+            inside ? pixels_of<T>(input_, at.entry, y, x).data : reinterpret_cast<T*>(zeros_);
       }
     }
     const Index component = tile.input_component;
@@ -228,7 +229,8 @@ Index conv2d_winograd(const Convolution& convolution, const Epilogue& epilogue,
   std::vector<Worker> workers;
   std::vector<Tile> buffers;
   for (int i = 0; i < team; ++i) workers.emplace_back(convolution, epilogue, arena);
-  for (int i = 0; i < (shared ? 1 : team); ++i) buffers.emplace_back(g, convolution.weights.depth, tile_cells, arena);
+  for (int i = 0; i < (shared ? 1 : team); ++i)
+    buffers.emplace_back(g, convolution.weights.depth, tile_cells, arena);
   if (!resources.workspace) return arena.used();
 
   const auto count_from = [&](Index first) {

@@ -91,8 +91,8 @@ class ForwardWorker {
 };
 
 inline Index deform(const DeformGeometry& geometry, const DeformTensors& tensors,
-                    const Predictor* predictor, const PackedMatrix& packed, const Epilogue& epilogue, Index window_bytes,
-                    Resources resources) {
+                    const Predictor* predictor, const PackedMatrix& packed,
+                    const Epilogue& epilogue, Index window_bytes, Resources resources) {
   const DeformPlan plan(geometry, resources.threads, predictor);
   // An image too large for the window goes in bands, with half of the window spare for offsets.
   const int span = plan.dilation_h * (plan.kernel_h - 1) + 2;
@@ -137,12 +137,13 @@ inline Index deform(const DeformGeometry& geometry, const DeformTensors& tensors
 
 Index deform_forward(const DeformGeometry& geometry, const DeformTensors& tensors,
                      const View& output, Index window_bytes, Resources resources) {
-  return deform(geometry, tensors, nullptr, {}, {{output, {}, {}, {}}, {}, {}}, window_bytes, resources);
+  return deform(geometry, tensors, nullptr, {}, {{output, {}, {}, {}}, {}, {}}, window_bytes,
+                resources);
 }
 
 Index deform_layer(const DeformGeometry& geometry, const DeformTensors& tensors,
-                   const Predictor& predictor, const PackedMatrix& packed, const Epilogue& epilogue, Index window_bytes,
-                   Resources resources) {
+                   const Predictor& predictor, const PackedMatrix& packed, const Epilogue& epilogue,
+                   Index window_bytes, Resources resources) {
   return deform(geometry, tensors, &predictor, packed, epilogue, window_bytes, resources);
 }
 

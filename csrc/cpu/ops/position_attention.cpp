@@ -66,7 +66,8 @@ class PositionForward {
         const float* const scales = is_int16(Kind) ? scales_of(block, sizes_) : nullptr;
         Vec gains[kTileVectors];
         for (int lane = 0; lane < width; lane += kLanes) {
-          const Vec scale = scales ? load(query_scales_ + p + lane) * scales[sizes_.channels] : Vec{};
+          const Vec scale =
+              scales ? load(query_scales_ + p + lane) * scales[sizes_.channels] : Vec{};
           gains[lane / kLanes] = weigh<Kind>(p + lane, count, step > 0, scale);
         }
         gemm<Kind>(scales ? products_.panel(0) : totals_.panel(p), block.from(depth, 0),

@@ -22,20 +22,21 @@ class TilePredictor {
   Block run(const Tile& tile) const {
     DeformGeometry filter = plan_;
     filter.kernel_h = filter.kernel_w = 3, filter.padding_h = filter.padding_w = 1;
-    gemm_.run(
-        predicted_, tile.pixels(), {0, predictor_.weights.outputs}, [&](Block left, Range depths) {
-          for (int row = 0, y = tile.y; row < tile.height; ++row, ++y) {
-            const Block target = left.from(row * tile.width, 0);
-            if (!predictor_.depthwise.weights) {
-              gather_patches(plan_, input_, tile.entry, y, tile.x, tile.width, depths, target, Vec{});
-              continue;
-            }
-            depthwise_row(filter, predictor_.depthwise,
-                          input_rows(filter, input_, tile.entry, y, depths.first),
-                          {tile.x, tile.width}, depths, target);
-          }
-          return left;
-        });
+    gemm_.run(predicted_, tile.pixels(), {0, predictor_.weights.outputs},
+              [&](Block left, Range depths) {
+                for (int row = 0, y = tile.y; row < tile.height; ++row, ++y) {
+                  const Block target = left.from(row * tile.width, 0);
+                  if (!predictor_.depthwise.weights) {
+                    gather_patches(plan_, input_, tile.entry, y, tile.x, tile.width, depths, target,
+                                   Vec{});
+                    continue;
+                  }
+                  depthwise_row(filter, predictor_.depthwise,
+                                input_rows(filter, input_, tile.entry, y, depths.first),
+                                {tile.x, tile.width}, depths, target);
+                }
+                return left;
+              });
     return predicted_.transposed();
   }
 

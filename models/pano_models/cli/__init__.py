@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from pano_models.cli.options import (
-    ClassMapFile,
     Calibration,
+    ClassMapFile,
     Device,
     OpOptions,
     Precision,

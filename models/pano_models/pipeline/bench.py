@@ -55,7 +55,9 @@ def of_file(file: str, settings: Settings) -> Measurement:
         described = "{}x{}, {}".format(*settings.size_hw, precision)
         return Measurement(described, device, latencies(call, device, seconds))
     if size or typical or precision != "float32":
-        raise ValueError(f"--size, --precision and --calibration are for weights; {file} has its own")
+        raise ValueError(
+            f"--size, --precision and --calibration are for weights; {file} has its own"
+        )
     runner = open_runner(Path(file), device)
     inputs = [each.noise().to(runner.device) for each in runner.inputs]
     found = latencies(lambda: runner(*inputs), runner.device, seconds)
@@ -68,9 +70,10 @@ def of_networks(settings: Settings) -> Iterator[tuple[str, Summary, Summary]]:
     for name in track(_NETWORKS, "Timing"):
         model = create_model(name).eval().to(device)
         if settings.precision == "int8":  # Random weights have no labels to keep.
-            fast = optimize(model, dtype=torch.int8, calibration=[(x,)], tolerance=math.inf).predict
+            frozen = optimize(model, dtype=torch.int8, calibration=[(x,)], tolerance=math.inf)
         else:
-            fast = replay.replayed_predict(models.for_inference(model, device, settings.precision))
+            frozen = models.for_inference(model, device, settings.precision)
+        fast = replay.replayed_predict(frozen)
         eager, optimized = (
             Summary.of(latencies(functools.partial(predict, x), device, seconds))
             for predict in (model.predict, fast)

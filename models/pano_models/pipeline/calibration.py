@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import Tensor
 
 from pano_kernels.geometry import Rig
 from pano_models.errors import OptionError
 from pano_models.io import images, jobs
-from pano_models.pipeline.frames import Frames
+from pano_models.pipeline.frames import Frames, check_stream
 from pano_models.pipeline.labeller import shrunk
 from pano_models.pipeline.options import MAX_NETWORK_PIXELS
 from pano_models.progress import track
@@ -44,6 +46,19 @@ def read(locations: Sequence[Path], rig: Rig | None = None) -> Iterator[list[Ima
 
     for job in track(find(locations, rig), "Calibrating"):
         yield list(map(opened, job.sources))
+
+
+def frames_of(calibration: Calibration, rig: Rig | None) -> Iterator[Frames]:
+    given: Any = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
+    check_stream(given)
+    locations = []
+    for each in given:
+        if isinstance(each, str | os.PathLike):
+            locations.append(Path(each))
+        else:
+            yield each
+    for each in read(locations, rig) if locations else ():
+        yield list(map(np.asarray, each)) if rig else np.asarray(each[0])
 
 
 def at_size(

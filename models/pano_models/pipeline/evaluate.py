@@ -19,7 +19,10 @@ def score(
     """The scores, and the report that holds them beside how they were taken."""
     if models.is_exported(weights) and tuple(protocol.scales) != (1,):
         raise ValueError(f"--scales needs weights, since {weights} runs at one size")
-    model, images = models.opened(weights, device, precision), calibration.at_size(typical, protocol.size)
+    model, images = (
+        models.opened(weights, device, precision),
+        calibration.at_size(typical, protocol.size),
+    )
     calibration.check(precision, images)
     data = open_for_model(model.classes, sources, split, classes=classes, class_map=class_map)
     models.report_agreement(model := models.optimized(model, precision, images))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -97,15 +96,12 @@ class Predictor:
         model = self._replayer.model if self._replayer else replay.with_replayed_network(model)
         self._labeller = Labeller(model, wrap, per_camera, uncertainty, max_pixels)
 
-    def _shown(self, calibration: Any, per_camera: bool, max_pixels: int) -> Iterator[Tensor]:
+    def _shown(
+        self, calibration: calibrating.Calibration, per_camera: bool, max_pixels: int
+    ) -> Iterator[Tensor]:
         """The images that the network would get for these frames."""
-        items = [calibration] if isinstance(calibration, str | os.PathLike) else calibration
-        check_stream(items)
-        if isinstance(items, Sequence) and items and isinstance(items[0], str | os.PathLike):
-            read = calibrating.read(list(map(Path, items)), self.rig)
-            arrays = ([np.asarray(image) for image in each] for each in read)
-            items = (each if self.cameras else each[0] for each in arrays)
-        for frames in (self._upload(each).frames for each in items):
+        for each in calibrating.frames_of(calibration, self.rig):
+            frames = self._upload(each).frames
             stitcher = self._stitcher_for(frames)
             for image in frames if stitcher is None or per_camera else [stitcher(frames)]:
                 yield shrunk(image, max_pixels)

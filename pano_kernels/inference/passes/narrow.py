@@ -64,9 +64,7 @@ def _store_as_bytes(graph: Graph, x: Node, writers: list[Node], qparams: QParams
         if given["input"] is x and user.target is fused.pool2d:
             scale, shift = given["scale"], given["shift"]
             user.update_kwarg("scale", graph.call(_scaled, scale, step, None))
-            user.update_kwarg(
-                "shift", graph.call(_scaled, scale, -step * zero_point, shift)
-            )
+            user.update_kwarg("shift", graph.call(_scaled, scale, -step * zero_point, shift))
 
 
 def _round_once(graph: Graph, x: Node, qparams: QParams) -> None:
@@ -76,7 +74,7 @@ def _round_once(graph: Graph, x: Node, qparams: QParams) -> None:
     ]
     reads = sum(math.prod(shape(y)[2:] + shape(y.kwargs["weight"])[2:]) for y in readers)
     if reads > 2 * math.prod(shape(x)[2:]):
-        graph.layers = x.meta["layers"]
+        graph.layers = min(readers).meta["layers"]
         with graph.fx.inserting_before(min(readers)):
             rounded = graph.call(fused.affine, x, output_qparams=qparams)
         for each in readers:

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pano_kernels import quantization
-from pano_kernels.inference.graph import Graph, Node, Statistics, is_float32_on_cpu, match, nodes_in, shape
+from pano_kernels.inference.graph import (
+    Graph,
+    Node,
+    Statistics,
+    is_float32_on_cpu,
+    match,
+    nodes_in,
+    shape,
+)
 from pano_kernels.inference.operators import aten, is_op
 from pano_kernels.inference.shapes import layer_of
 from pano_kernels.ops import fused

@@ -163,7 +163,9 @@ class Conv2d(WithAffine):
         def cost(cells: int, matrices: int, transforms: int, share: float = 1) -> float:
             weights = matrices * channels * vectors
             streamed = _STREAMING_COST * (weights * groups > _CACHED_VECTORS)
-            return weights * max(batch * cells * share, streamed) / rate + batch * cells * transforms
+            return (
+                weights * max(batch * cells * share, streamed) / rate + batch * cells * transforms
+            )
 
         costs = {DIRECT: cost(height * width, rows * columns, rows * columns * transformed, inside)}
         if self.bf16 or not self.winograd or tuple(self.stride) != (1, 1):

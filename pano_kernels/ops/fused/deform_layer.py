@@ -99,7 +99,9 @@ class DeformLayer(WithEpilogue):
 
     def gemm_inputs(self) -> dict[str, Tensor]:
         """The samples, [B, C · taps, h, w], are what the identity's weights give."""
-        identity = torch.eye(self.weight[0].numel()).to(self.weight).view(-1, *self.weight.shape[1:])
+        identity = (
+            torch.eye(self.weight[0].numel()).to(self.weight).view(-1, *self.weight.shape[1:])
+        )
         plain = replace(self, weight=identity, bias=None, weight_scale=None, weight_qparams=())
         return {"weight": plain.reference()}
 

@@ -53,7 +53,8 @@ class Source:
         export.write_stitch_file(stitcher, labels, path, margin=margin)
 
     def find(self, folders: Sequence[Path]) -> list[jobs.Job]:
-        return calibration.find(folders, self.stitching and self.stitching.rig, _MOST_IMAGES)
+        rig = self.stitching.rig if self.stitching else None
+        return calibration.find(folders, rig, _MOST_IMAGES)
 
     def read(self, job: jobs.Job) -> list[Tensor]:
         frames = []
