@@ -9,6 +9,7 @@ from torch import Tensor
 
 Results = Sequence[Tensor]  # of one call
 _MOST_SHOWN = 20
+_WORST = 1e6  # The error of NaN or ∞. It is finite, so that errors can be weighed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     kept = expected.isfinite()  # −∞ masks a class out.
     actual, expected = actual[kept].double(), expected[kept].double()
     spread = (expected - expected.mean()).norm() or expected.norm() or 1
-    return float(((actual - expected).norm() / spread).nan_to_num(math.inf))
+    return float(((actual - expected).norm() / spread).nan_to_num(_WORST).clamp(max=_WORST))
 
 
 def error(actual: Sequence[Results], expected: Sequence[Results]) -> float:

@@ -46,7 +46,9 @@ def _checked(batches: Iterable[Batch], example: Batch) -> Iterator[Batch]:
                 "calibration must give tuples like example_inputs, such as [(x,) for x in images], "
                 "with the same types and numbers of axes"
             )
-        if not all(x.numel() and x.isfinite().all() for x in _tensors(batch)):
+        if not all(
+            x.numel() and x.max() < math.inf for x in _tensors(batch)
+        ):  # −∞ may be a mask's.
             raise ValueError("a calibration batch is empty, or has values that are not finite")
         # A loader may fill the same tensor again.
         yield pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), tuple(batch))

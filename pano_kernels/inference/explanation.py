@@ -42,7 +42,8 @@ class Explanation(list[Step]):
 def explain_node(node: Node, in_place: bool = False, unfused: str | None = None) -> Step:
     kernel, reason = None, node.meta.get("unfused")
     if isinstance(node.target, FusedOp):
-        reason = reason or (None if has_kernel(node.target, node) else "it has no kernel here")
+        is_served = node.kwargs.get("output_qparams") or has_kernel(node.target, node)
+        reason = reason or (None if is_served else "it has no kernel here")
         kernel = None if reason else ", ".join(filter(None, layer_of(node).describe()))
     elif isinstance(node.target, Op):
         kernel = ""

@@ -81,7 +81,7 @@ class Graph:
         node = self.fx.create_node(
             "call_function", target, (), named, name=f"n{len(self._created)}"
         )
-        node.meta.update(val=result, device=device, layers=self.layers)
+        node.meta.update(val=result, device=device, layers=self.layers, calls=())
         self._created.append(node)
         return node
 
@@ -101,24 +101,25 @@ class Graph:
         first, self.layers = len(self._created), ()
         with self.fx.inserting_before(node):
             new = rule(self, node)
-        layers: list[str] = []
+        erased: list[Node] = []
         if new is not None:
             for user in list(node.users):
                 user.kwargs = map_arg(user.kwargs, lambda each: new if each is node else each)
-            layers = self._erase(node)
+            erased = self._erase(node)
         for each in reversed(self._created[first:]):
-            each.meta["layers"] = tuple(dict.fromkeys(layers))
+            for key in ("layers", "calls"):
+                each.meta[key] = tuple(dict.fromkeys(x for old in erased for x in old.meta[key]))
             self._erase(each)
         return new is not None
 
-    def _erase(self, node: Node) -> list[str]:
-        """If it is unused, with all that only it needed. Gives the layers that they stood for."""
+    def _erase(self, node: Node) -> list[Node]:
+        """If it is unused, with all that only it needed. Gives those of them that are no views."""
         if node.users or node._erased or node.op != "call_function":
             return []
         sources = node.all_input_nodes
         self.fx.erase_node(node)
-        own = () if is_view(node.target) else node.meta["layers"]
-        return [*(name for each in sources for name in self._erase(each)), *own]
+        own = [] if is_view(node.target) else [node]
+        return [*(x for each in sources for x in self._erase(each)), *own]
 
 
 def arguments(node: Node) -> dict[str, Any]:

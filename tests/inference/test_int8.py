@@ -82,6 +82,86 @@ def test_a_result_or_another_reader_keeps_float32():
         assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
+def test_readers_with_unlike_qparams_each_get_their_own():
+    module = Net(
+        lambda m, x: m.b(y := m.a(x)) + m.c(y),
+        a=conv(8, 32, 5),
+        b=conv(32, 32, 5),
+        c=conv(32, 32, 5),
+    )
+    fast, x = int8(module), torch.randn(1, 8, 9, 9)
+    *_, last = chosen = fast._options.quantized
+    chosen[last] = chosen[last]._replace(qparams=(2 * chosen[last].qparams[0], 100.0))
+    assert error(fast, module, x) < 0.05
+
+
+def test_a_residual_keeps_what_a_pool_of_it_drops():
+    def body(m, x):
+        return m.b(F.max_pool2d(y := m.a(x), 5, 1, 2)) + y
+
+    module = Net(body, a=conv(8, 32, 1), b=conv(32, 32, 1))
+    assert error(int8(module, tolerance=math.inf), module, torch.randn(1, 8, 24, 40)) < 0.03
+
+
+def test_each_call_of_a_shared_layer_keeps_its_scales():
+    def body(m, x):
+        y = m.a(x).relu()
+        levels = y, 20 * F.avg_pool2d(y, 2), 0.05 * F.avg_pool2d(y, 4)
+        return [m.head(F.interpolate(each, (16, 16), mode="bilinear")) for each in levels]
+
+    module = Net(body, a=conv(8, 32, 1), head=conv(32, 32, 5, bias=False))
+    fast, x = (
+        int8(module, images(3, (2, 8, 24, 24))),
+        torch.randn(1, 8, 16, 16),
+    )  # One resize idles.
+    assert kernels(fast, x).count("5×5 int8") == 3
+    for ours, theirs in zip(fast(x), module(x)):
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_a_transformer_with_a_mask_at_another_batch_size():
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    module, mask = (
+        Net(lambda m, x, mask: m.layer(x, mask), layer=layer),
+        torch.full((9, 9), -math.inf).triu(1),
+    )
+    fast, x = int8(module, [(torch.randn(8, 9, 32), mask) for _ in range(3)]), torch.randn(1, 9, 32)
+    assert " ".join(kernels(fast, x, mask)).count(" int8") == fast.agreement.quantized == 4
+    assert (fast(x, mask) - module(x, mask)).norm() < 0.03 * module(x, mask).norm()
+
+
+def test_nan_from_rounding_is_refused():
+    module = Net(lambda m, x: m.a(x).log(), a=conv(8, 32, 1, bias=False))
+    module.a.weight.data.abs_()
+    with pytest.raises(ValueError, match="too far from float32"):
+        int8(module, [(torch.rand(1, 8, 24, 40) ** 40 + 1e-9,)])
+
+
+@pytest.mark.parametrize("groups", [1, 9])
+def test_rounding_the_weights_keeps_the_mean(groups):
+    layer = conv(36, 144, 3, padding=0, stride=2, groups=groups)
+    x = (
+        torch.randint(1, 256, (1, 36, 1, 1))
+        .float()
+        .index_fill(1, torch.tensor(0), 255)
+        .expand(-1, -1, 5, 5)
+    )
+    fast = int8(layer, [(x,)], tolerance=math.inf)
+    scale = next(iter(fast._options.quantized.values())).qparams[0]
+    x = (x / scale).round().clamp(max=255) * scale
+    assert error(fast, layer, x) < 5e-4
+
+
+def test_a_modules_own_bytes_stay_whole_numbers():
+    def body(m, x):
+        joined = torch.cat([F.max_pool2d(x, 2) + 200, x[:, :, ::2, ::2]], 1)
+        return m.a(joined.float()), joined.relu()
+
+    module, x = Net(body, a=conv(8, 32, 5)), torch.randint(256, (1, 4, 8, 12), dtype=torch.uint8)
+    for fast in (pk.optimize(module, (x,)), int8(module, [(x,)])):
+        assert torch.equal(fast(x)[1], module(x)[1])
+
+
 def test_the_agreement_is_what_a_user_would_count():
     module, batches = segmenter().eval(), images()
     fast = int8(module, batches)

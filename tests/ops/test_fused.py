@@ -264,6 +264,11 @@ def test_bfloat16_rounds_only_the_operands(rng, backend):
             **named,
         )
     check_inverted_residual(rng, (33, 300, 80), (5, 70), "nedp", bf16=True, tolerance=2e-2)
+    # Without offsets, DPE is a convolution.
+    weight, x = torch.randn(40, 72, 3, 3), a_map(rng, 2, 72, 9, 21)
+    expected = F.conv2d(x.bfloat16().double(), weight.bfloat16().double(), padding=1)
+    named = {"weight": weight, "predictor": torch.zeros(27, 72, 3, 3), "bf16": True}
+    check(rng, fused.deform_layer, expected, input=x, **named)
 
 
 @pytest.mark.parametrize("bf16", [False, True])

@@ -36,6 +36,8 @@ def recognize(graph: Graph) -> None:
 
 def fuse(graph: Graph) -> None:
     """Both, and then the fused ops wherever they apply."""
+    if graph.options.quantized is not None:
+        quantize.number_calls(graph)
     recognize(graph)
     graph.rewrite(concatenation.distribute)
     simplify(graph)

@@ -26,14 +26,18 @@ def _wanted(user: Node, x: Node) -> QParams:
     return pool["output_qparams"] if only_picks else ()
 
 
-def _takes_bytes(user: Node, x: Node) -> bool:
+def _takes_bytes(user: Node, x: Node, qparams: QParams) -> bool:
     if not has_epilogue(user.target):
         return False
     if x in nodes_in([y for name, y in user.kwargs.items() if name not in ("input", "residual")]):
         return False
     pool = match(user, fused.pool2d)
     dequantizes = pool.get("kind") == "max" and not nodes_in([pool["scale"], pool["shift"]])
-    return user.kwargs["input"] is not x or dequantizes or bool(_wanted(user, x))
+    if _wanted(user, x) == qparams:
+        return True
+    # A pool's qparams span only the values that it picks.
+    spans_all = any(y.target in _CONVOLUTIONS and _wanted(y, x) == qparams for y in x.users)
+    return spans_all and (user.kwargs["input"] is not x or dequantizes)
 
 
 def _writers(x: Node) -> list[Node] | None:
@@ -84,13 +88,13 @@ def _round_once(graph: Graph, x: Node, qparams: QParams) -> None:
 def apply(graph: Graph) -> None:
     """From the last layer back, so that a pool passes on what its readers want."""
     for x in reversed([*graph.inputs, *graph.nodes]):
-        # Convolutions come first. Those that read the same values have the same qparams.
+        # A convolution's qparams come first, since a pool can read any.
         readers = sorted(x.users, key=lambda user: user.target not in _CONVOLUTIONS)
         qparams = next(filter(None, (_wanted(user, x) for user in readers)), None)
         if not (qparams and is_float32_on_cpu(x)):
             continue
         writers = _writers(x)
-        if writers and all(_takes_bytes(user, x) for user in x.users):
+        if writers and all(_takes_bytes(user, x, qparams) for user in x.users):
             _store_as_bytes(graph, x, writers, qparams)
         else:
             _round_once(graph, x, qparams)

@@ -3,7 +3,7 @@
 import collections
 import math
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -57,6 +57,23 @@ class Gemm(NamedTuple):
         return batch * math.prod(sides) * getattr(layer, self.name).numel() * (1 - 1 / rate)
 
 
+def _numbered(keys: Sequence[Hashable]) -> Iterator[Hashable]:
+    """Tells equal ones apart, by their order and their count."""
+    counts, seen = collections.Counter(keys), collections.Counter[Hashable]()
+    for key in keys:
+        seen[key] += 1
+        yield key, seen[key], counts[key]
+
+
+def number_calls(graph: Graph) -> None:
+    """Names each layer's call in the graph as traced, since rewrites depend on the input's size."""
+    targets = aten.convolution.default, aten.linear.default, fused.deform_layer
+    nodes = [each for each in graph.nodes if each.target in targets]
+    layers = [(each.meta["layers"], shape(each.kwargs["weight"])) for each in nodes]
+    for node, call in zip(nodes, _numbered(layers)):
+        node.meta["calls"] = (call,)
+
+
 def _coordinates(node: Node) -> list[Node]:
     if is_op(node, "deform_conv2d", "deform_mlp", "remap"):
         return nodes_in([node.kwargs.get("offset"), node.kwargs.get("coords")])
@@ -75,13 +92,15 @@ def gemms(graph: Graph) -> Iterator[Gemm]:
     for node in reversed(graph.nodes):
         is_between = node in spared and not weights.get(node)
         spared.update(node.all_input_nodes if is_between else _coordinates(node))
-    seen: collections.Counter[Hashable] = collections.Counter()
-    for node in (each for each in weights if each not in spared):
-        for name in weights[node]:
-            source = getattr(node.kwargs["input"], "meta", {}).get("layers")
-            place = node.meta["layers"], source, name, shape(node.kwargs[name])
-            seen[place] += 1
-            yield Gemm((*place, seen[place]), node, name)
+    found = [
+        Gemm((node.meta["calls"], name, shape(node.kwargs[name])), node, name)
+        for node, names in weights.items()
+        for name in names
+        if node.meta["calls"] and node not in spared
+    ]
+    # A rewrite may make several GEMMs of one call.
+    for each, key in zip(found, _numbered([each.key for each in found])):
+        yield each._replace(key=key)
 
 
 def _scales(weight: Tensor, in_16_bits: bool) -> Tensor:
@@ -96,8 +115,6 @@ def _scales(weight: Tensor, in_16_bits: bool) -> Tensor:
 def _corrected(
     bias: Tensor | None, weight: Tensor, scales: Tensor, means: tuple[float, ...]
 ) -> Tensor:
-    if len(means) == weight[0].numel():  # DPE's are of each tap's samples.
-        weight = weight.flatten(1)
     correction = quantization.bias_correction(weight, scales, weight.new_tensor(means))
     return correction if bias is None else bias + correction
 
@@ -115,6 +132,8 @@ def arguments(graph: Graph, gemm: Gemm, statistics: Statistics) -> dict[str, Any
     named = {f"{name}_scale": scales, f"{name}_qparams": statistics.qparams}
     if not is_transposed:  # There each pixel has only some of the taps.
         bias = "bias" if name == "weight" else f"{name}_bias"
+        if gemm.node.target is fused.deform_layer:  # Its means are of each tap's samples.
+            weight = graph.call(aten.flatten.using_ints, weight, 1)
         named[bias] = graph.call(_corrected, given[bias], weight, scales, statistics.means)
     return named
 

@@ -54,8 +54,13 @@ class Attention(Layer):
             raise ValueError("int16 takes no bias, and is not bfloat16")
         return batch, channels, *sides
 
+    @property
+    def _fills_words(self) -> bool:
+        """Two depths of a head share a word."""
+        return self.input.shape[1] % (2 * self.heads) == 0
+
     def describe(self) -> list[str]:
-        return ["int16" * self.int16]
+        return ["int16" * (self.int16 and self._fills_words)]
 
     def reference(self) -> Tensor:
         if self.bias is not None:
@@ -76,8 +81,7 @@ class Attention(Layer):
         maps = [by_pixel(each, even_rows=True) for each in (self.input, self.key, self.value)]
         kind = packing.int16_operands() if self.int16 else packing.FLOATS
         kind = packing.BF16 if packing.check_bfloat16(self.bf16) else kind
-        if self.input.shape[1] % (2 * self.heads):  # Two depths of a head share a word.
-            kind = packing.FLOATS
+        kind = kind if self._fills_words else packing.FLOATS
         sizes = cpu_backend.attention_sizes(self.input, self.value, self.heads, self.scale, kind)
         views = native.views(*(each.view(*each.shape[:2], -1) for each in (*maps, output)))
         bias = (

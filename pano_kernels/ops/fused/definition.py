@@ -169,8 +169,6 @@ class FusedOp(Op):
 
     def backend_for(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """The one that would be chosen, if any has a kernel for such tensors."""
-        if (device.type, dtype) == ("cpu", torch.uint8):
-            dtype = torch.float32
         is_served = device.type != "cpu" or dtype == torch.float32
         return backends.automatic(self.offered, device, dtype) if is_served else None
 

@@ -152,7 +152,7 @@ class DeformLayer(WithEpilogue):
         )
         predictor = packing.once(packing.matrix, self.predictor, self.predictor_bias, self.bf16)
         packed = packing.NO_MATRIX
-        if self.has_packed_weights:
+        if self.has_packed_weights and (self.bf16 or self.weight_qparams):
             precision = self.bf16, packing.DIRECT, 1, self.weight_scale, tuple(self.weight_qparams)
             packed = packing.once(packing.matrix, self.weight, self.bias, *precision).struct()
         native.run_on_cpu(
