@@ -245,7 +245,7 @@ def test_it_is_right_without_kernels(block, x, monkeypatch):
 
 def test_the_path_for_half_precision(block, x, monkeypatch):
     """A GPU's, on the CPU."""
-    monkeypatch.setattr("pano_kernels.inference.functional._CPU_DTYPES", [torch.float16])
+    monkeypatch.setattr("pano_kernels.inference.functional._DTYPES", [torch.float16])
     block.norm.running_var.fill_(1e6), block.norm.weight.data.fill_(1e3)
     actual = pk.optimize(block, (x,), dtype=torch.float16)(x)["out"]
     assert actual.dtype == torch.float32
