@@ -16,7 +16,7 @@ from pano_models.street.folders import three_cameras
 from support import lively, published
 
 EACH_KIND = "trans4pass_tiny trans4pass_plus_tiny segformer_b0 danet fanet erfnet enet".split()  # noqa: SIM905
-SLOW = "trans4pass_plus_tiny", "segformer_b0", "danet", "erfnet"
+SLOW = "trans4pass_plus_tiny", "segformer_b0", "danet", "fanet", "erfnet"
 BUILDS = {"float16": "modern", "int8": "gtx1080ti", "float32": "gtx1080ti"}
 
 

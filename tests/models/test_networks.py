@@ -49,12 +49,14 @@ def test_loss_is_cross_entropy_and_reaches_every_parameter(model):
 
 
 @pytest.mark.compiler_stack
+@pytest.mark.release
 def test_the_compiled_form_agrees(model, no_grad):
     x = torch.randn(1, 3, 40, 56)
     torch.compiler.reset()
     assert_agrees(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
 
 
+@pytest.mark.release
 def test_the_exported_form_agrees(model, no_grad):
     x = torch.randn(1, 3, 40, 56)
     assert_agrees(torch.export.export(model, (x,)).module()(x), model(x))

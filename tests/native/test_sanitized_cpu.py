@@ -4,7 +4,6 @@ import build_native
 from pano_kernels.ops._core import native
 from support import sanitized
 
-*NARROWER, WIDEST = native.module("cpu").instruction_sets()
 SUITES = (
     "every_op",
     "deform",
@@ -20,9 +19,8 @@ SUITES = (
 
 
 @sanitized.needs_gcc
-@pytest.mark.parametrize(
-    "variant", [WIDEST, *(pytest.param(each, marks=pytest.mark.release) for each in NARROWER)]
-)
+@pytest.mark.release
+@pytest.mark.parametrize("variant", native.module("cpu").instruction_sets())
 def test_the_kernels_run_clean_under_sanitizers(variant, tmp_path):
     sanitized.build_cpu(tmp_path, variant, build_native.X86_VARIANTS.get(variant, []))
     assert b"__asan_report" in (tmp_path / "_cpu.so").read_bytes()

@@ -69,9 +69,8 @@ def model(request):
     return model.eval()
 
 
-@pytest.mark.parametrize(
-    "free", [pytest.param(False, marks=pytest.mark.release), True], ids=["fixed", "free"]
-)
+@pytest.mark.parametrize("free", [False, True], ids=["fixed", "free"])
+@pytest.mark.release
 def test_torchs_own_onnx_export(model, free):
     x = other = torch.randn(2, 3, 12, 16)
     axes = [0] if isinstance(model[1], Stitching) else [0, 2, 3]

@@ -145,6 +145,7 @@ def test_errors(run, recipe, changes, message):
 @pytest.mark.parametrize(
     ("name", "recipe"), [("fanet", "p2pda-published"), ("trans4pass_tiny", "mpa-published")]
 )
+@pytest.mark.release
 def test_the_command_runs_the_published_recipes(pano, street, tmp_path, name, recipe):
     model = create_model(name, len(CLASSES))
     model.classes = Classes.named(CLASSES)
@@ -212,6 +213,7 @@ safetensors.torch.save_file(finished, f"{{out}}/{{rank}}.safetensors")
 """
 
 
+@pytest.mark.release
 def test_two_processes_share_gradients_prototypes_and_scores(street, tmp_path):
     (tmp_path / "script.py").write_text(TWO_PROCESSES.format(quick=QUICK))
     command = [
