@@ -71,7 +71,7 @@ def test_segment_once_loaded(benchmark, run, street, tmp_path):
         f"--out={tmp_path}",
         *(["--no-overlays"] if labels_alone else []),
     ]
-    with mock.patch.object(models, "for_inference", return_value=model):
+    with mock.patch.object(models, "opened", return_value=model):
         timed(benchmark, run, functools.partial(cli.app, words, standalone_mode=False))
     assert len(list(tmp_path.glob("labels/**/*.png"))) == FRAMES
     return None
