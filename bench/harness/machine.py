@@ -13,7 +13,15 @@ import torch.nn.functional as F
 from pano_kernels.ops._core import native
 from pano_models.pipeline.machine import cpu_name, installed_versions
 
-_PACKAGES = ("torch", "triton", "torchvision", "onnxruntime", "openvino", "opencv-python-headless")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "torchvision",
+    "onnxruntime",
+    "openvino",
+    "nncf",
+    "opencv-python-headless",
+)
 
 
 def describe(device):

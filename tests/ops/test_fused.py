@@ -1,6 +1,5 @@
 """Each fused op against torch's own layers in float64, on every instruction set."""
 
-import random
 from unittest import mock
 
 import pytest
@@ -29,15 +28,6 @@ from support.fused import (
 pytestmark = pytest.mark.parametrize(
     "backend", ["reference", "cpu-baseline", "cpu-avx2", "cpu-avx512"], indirect=True
 )
-
-
-@pytest.fixture
-def rng(backend, no_grad):
-    torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield random.Random(0)
-    torch.set_num_threads(threads)
 
 
 def test_convolutions(rng):

@@ -1,6 +1,5 @@
 """The fused ops in int8, against torch's layers in float64 on the values that bytes stand for."""
 
-import random
 from unittest import mock
 
 import pytest
@@ -16,15 +15,6 @@ from support.fused import a_map, activation, pair, wide
 pytestmark = pytest.mark.parametrize(
     "backend", ["reference", "cpu-baseline", "cpu-avx2", "cpu-avx512"], indirect=True
 )
-
-
-@pytest.fixture
-def rng(backend, no_grad):
-    torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield random.Random(0)
-    torch.set_num_threads(threads)
 
 
 def call(op, **named):

@@ -14,7 +14,8 @@ from pano_models.pipeline import calibration, models, replay
 
 def score(
     weights: str, sources: Sequence[str], split: str, protocol: Protocol, device: torch.device, *,
-    classes: str | None, class_map: Path | None, precision: str, typical: Sequence[Path] | None = None,
+    classes: str | None, class_map: Path | None, precision: str,
+    typical: Sequence[Path] | None = None,
 ) -> tuple[Scores, dict[str, Any]]:  # fmt: skip
     """The scores, and the report that holds them beside how they were taken."""
     if models.is_exported(weights) and tuple(protocol.scales) != (1,):
