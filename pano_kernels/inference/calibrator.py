@@ -46,9 +46,8 @@ def _checked(batches: Iterable[Batch], example: Batch) -> Iterator[Batch]:
                 "calibration must give tuples like example_inputs, such as [(x,) for x in images], "
                 "with the same types and numbers of axes"
             )
-        if not all(
-            x.numel() and x.max() < math.inf for x in _tensors(batch)
-        ):  # −∞ may be a mask's.
+        # −∞ may be a mask's.
+        if not all(x.numel() and x.max() < math.inf for x in _tensors(batch)):
             raise ValueError("a calibration batch is empty, or has values that are not finite")
         # A loader may fill the same tensor again.
         yield pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), tuple(batch))
@@ -56,7 +55,7 @@ def _checked(batches: Iterable[Batch], example: Batch) -> Iterator[Batch]:
 
 def _steps(graph: Graph, values: Values, first: int = 0) -> Iterator[tuple[int, Node]]:
     """Runs the nodes from `first` on, each after it is yielded, unless `values` has it by then."""
-    last_reader = {source: node for node in graph.fx.nodes for source in node.all_input_nodes}
+    last_reader = graph.last_readers()
     for index, node in list(enumerate(graph.nodes))[first:]:
         yield index, node
         if node not in values:
@@ -120,10 +119,12 @@ class _Calibration:
         fast.release_memory()
         return results
 
-    def _trials(self, statistics: dict[Hashable, Statistics]) -> dict[tuple[Hashable, ...], float]:
+    def _trials(
+        self, statistics: dict[Hashable, Statistics], expected: list[Tensor]
+    ) -> dict[tuple[Hashable, ...], float]:
         """The squared error of the first batch's results, with only some GEMMs in int8."""
         batch = self.compared[0]
-        graph, expected = self.wide.plan(*batch).graph, _tensors(self.wide(*batch))
+        graph = self.wide.plan(*batch).graph
         gemms = [each for each in quantize.gemms(graph) if each.key in statistics]
         size = -(-len(gemms) // _MOST_TRIALS) or 1
         groups = [gemms[first : first + size] for first in range(0, len(gemms), size)]
@@ -163,7 +164,7 @@ class _Calibration:
         fast, found = attempt([])
         if tolerance == math.inf or found.error <= min(tolerance, _GOOD_ENOUGH):
             return fast
-        errors = self._trials(statistics)
+        errors = self._trials(statistics, expected[0])
         shares = {x: sum(self.savings[key] for key in x) / self.savings.total() for x in errors}
         waiting = sorted(errors, key=lambda each: errors[each] / shares[each])
         spared: list[tuple[Hashable, ...]] = []

@@ -59,6 +59,9 @@ class Graph:
     def outputs(self) -> list[Value]:
         return list(arguments(next(iter(reversed(self.fx.nodes))))["values"])
 
+    def last_readers(self) -> dict[Node, Node]:
+        return {source: node for node in self.fx.nodes for source in node.all_input_nodes}
+
     def add_input(self, like: Tensor, device: torch.device) -> Node:
         self.inputs.append(node := self.fx.placeholder("input"))
         node.meta.update(val=like, device=device, layers=())

@@ -54,7 +54,7 @@ class Replay:
         self._inputs, self._outputs = graph.inputs, list(zip(graph.outputs, likes))
         self._fixed: Values = {}  # what has the same address in every call
         self._steps: list[Step] = []
-        last_reader = {source: node for node in graph.fx.nodes for source in node.all_input_nodes}
+        last_reader = graph.last_readers()
         for node in graph.nodes:
             self._add(node)
             if spent := [
