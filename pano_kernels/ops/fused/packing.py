@@ -177,8 +177,9 @@ def matrix(
     biases = weight.new_zeros(len(weight)) if bias is None else bias
 
     def packed(dtype: torch.dtype, biases: Tensor) -> tuple[Tensor, Tensor, int, int, int]:
-        together = 4 // dtype.itemsize
-        words = F.pad(panels.to(dtype), (0, 0, 0, -depth % together)).unflatten(3, (-1, together))
+        together, rows = 4 // dtype.itemsize, panels.to(dtype)
+        rows = F.pad(rows, (0, 0, 0, -depth % together)) if depth % together else rows
+        words = rows.unflatten(3, (-1, together))
         return native.in_large_pages(words.mT), by_group(biases), depth, outputs, fewer
 
     def by_group(values: Tensor) -> Tensor:
