@@ -1,6 +1,5 @@
 """`pano info`."""
 
-import importlib.metadata
 import platform
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ import torch
 import pano_kernels as pk
 from pano_kernels.ops._core import native
 from pano_kernels.ops.fused import packing
+from pano_models.pipeline.machine import installed_versions
 
 _INT8 = {
     packing.INT8: "no instructions, so bytes are widened",
@@ -21,13 +21,6 @@ _PASCAL_ADVICE = (
 )
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _backends(device: str, names: tuple[str, ...]) -> Iterator[str]:
     status = pk.backend_status(device)
     for name in (*names, "reference"):
@@ -37,7 +30,8 @@ def _backends(device: str, names: tuple[str, ...]) -> Iterator[str]:
 def describe() -> Iterator[str]:
     python, cuda = platform.python_version(), torch.version.cuda or "none"
     yield f"pano-kernels {pk.__version__}, Python {python}, {platform.platform()}"
-    yield f"torch {torch.__version__} (CUDA {cuda}), Triton {_version('triton')}"
+    triton = installed_versions(["triton"]).get("triton", "not installed")
+    yield f"torch {torch.__version__} (CUDA {cuda}), Triton {triton}"
     if native.load_failure("cpu"):
         yield f"CPU: {platform.machine()}"
     else:

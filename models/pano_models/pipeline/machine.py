@@ -1,6 +1,7 @@
 """The hardware and the libraries that a measurement was made on."""
 
 import importlib.metadata
+import itertools
 import platform
 import re
 from collections.abc import Iterable
@@ -24,11 +25,11 @@ def cpu_name() -> str:
 
 
 def installed_versions(packages: Iterable[str]) -> dict[str, str]:
-    """Of those that are installed."""
+    """Of those that are installed. Of several copies, Python imports the first."""
     return {
         name: each.version
         for name in packages
-        for each in importlib.metadata.distributions(name=name)
+        for each in itertools.islice(importlib.metadata.distributions(name=name), 1)
     }
 
 
